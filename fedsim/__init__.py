@@ -1,0 +1,73 @@
+"""See what federated learning leaks, what stops it, and what that costs.
+
+The names in `__all__` are the public interface. They load on first use, so that importing fedsim
+does not import torch.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Flower reads these when it is imported. Nothing may call out.
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from fedsim.attacks.base import Attack, Hints, NotApplicable, Observation
+    from fedsim.config import Config
+    from fedsim.config_file import load_config
+    from fedsim.defenses.base import UpdateTransform
+    from fedsim.errors import InputError, RunError
+    from fedsim.experiment import run
+    from fedsim.guess import Finding, Guess, Sentence
+    from fedsim.models.loading import load_model
+    from fedsim.models.model import Model
+    from fedsim.replay import attack_run, attack_update
+    from fedsim.runs.folder import Run, Score
+    from fedsim.strategies.eavesdropper import Eavesdropper
+
+_HOMES = {
+    "attacks.base": ("Attack", "Hints", "NotApplicable", "Observation"),
+    "config": ("Config",),
+    "config_file": ("load_config",),
+    "defenses.base": ("UpdateTransform",),
+    "errors": ("InputError", "RunError"),
+    "experiment": ("run",),
+    "guess": ("Finding", "Guess", "Sentence"),
+    "models.loading": ("load_model",),
+    "models.model": ("Model",),
+    "replay": ("attack_run", "attack_update"),
+    "runs.folder": ("Run", "Score"),
+    "strategies.eavesdropper": ("Eavesdropper",),
+}
+
+__all__ = [
+    "Attack",
+    "Config",
+    "Eavesdropper",
+    "Finding",
+    "Guess",
+    "Hints",
+    "InputError",
+    "Model",
+    "NotApplicable",
+    "Observation",
+    "Run",
+    "RunError",
+    "Score",
+    "Sentence",
+    "UpdateTransform",
+    "attack_run",
+    "attack_update",
+    "load_config",
+    "load_model",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"fedsim.{module}"), name)
+    raise AttributeError(f"module 'fedsim' has no attribute '{name}'")

@@ -1,0 +1,139 @@
+"""Reading a config from YAML and `key=value` overrides."""
+
+import copy
+import os
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedsim.config import Config
+from fedsim.errors import InputError
+from fedsim.plugins import anchor
+from fedsim.validation import validate
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that refuses duplicate keys and reads `1e-5` as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                problem = f"the key '{key.value}' appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()
+) -> Config:
+    """Read and validate a config.
+
+    Paths in a file are relative to that file. Paths in a mapping or an override are relative to
+    the working directory.
+
+    Args:
+        source: A YAML file, or the same keys as a mapping.
+        overrides: Settings such as `clients.lr=0.01`, applied in order.
+    """
+    if isinstance(source, Mapping):
+        values = copy.deepcopy(dict(source))
+    else:
+        values = _read(Path(source))
+        _anchor_paths(values, Path(source).parent)
+    apply_overrides(values, overrides)
+    _anchor_paths(values, Path())
+    try:
+        return validate(Config, values)
+    except InputError as error:
+        raise error if isinstance(source, Mapping) else error.within(source) from None
+
+
+def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Set each `dotted.key=value` in `values`, and return it. Values are YAML."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        *sections, leaf = path = key.strip().split(".")
+        if not equals or not all(path):
+            raise InputError(f"--set {override}: write it as key=value, such as clients.lr=0.01.")
+        section = values
+        for name in sections:
+            section[name] = _as_section(name, section.get(name))
+            section = section[name]
+        section[leaf] = _parse(text, f"--set {override}")
+    return values
+
+
+def _as_section(name: str, value: Any) -> dict[str, Any]:
+    """Spell out a short form, so that a key can be set inside it."""
+    if name == "defenses":
+        names = [value] if isinstance(value, str) else value
+        if isinstance(names, list):
+            return {str(defense): {} for defense in names}
+    if name == "strategy" and not isinstance(value, dict):
+        return {"name": value or "fedavg"}
+    if isinstance(value, list):
+        raise InputError(f"--set: '{name}' is a list. Set all of it, as in '{name}=[a, b]'.")
+    return value if isinstance(value, dict) else {}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML config.") from None
+    values = _parse(content, str(path))
+    if values is not None and not isinstance(values, dict):
+        raise InputError(f"{path}: a config holds keys and values, such as 'rounds: 3'.")
+    return values or {}
+
+
+def _parse(content: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}. Correct the YAML there.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{origin}: not readable as YAML in UTF-8 ({cause}).") from None
+
+
+def _anchor_paths(values: dict[str, Any], base: Path) -> None:
+    """Make paths absolute, so that they mean the same in every process."""
+
+    def anchored(choice: Any) -> Any:
+        if isinstance(choice, dict) and "name" in choice:
+            return choice | {"name": anchored(choice["name"])}
+        if isinstance(choice, list):
+            return [anchored(item) for item in choice]
+        return anchor(choice, base) if isinstance(choice, str) else choice
+
+    for key in values.keys() & {"attacks", "strategy", "defenses"}:
+        if key == "defenses" and isinstance(values[key], dict):
+            values[key] = {anchored(name): options for name, options in values[key].items()}
+        else:
+            values[key] = anchored(values[key])
+
+    data, model = values.get("data"), values.get("model")
+    if isinstance(data, dict) and _is_path(data.get("source"), builtin="messages"):
+        data["source"] = str((base / Path(data["source"]).expanduser()).resolve())
+    if isinstance(model, dict) and _is_path(model.get("name"), builtin="tiny"):
+        folder = base / Path(model["name"]).expanduser()
+        if folder.is_dir():  # otherwise it is a name on the hub
+            model["name"] = str(folder.resolve())
+
+
+def _is_path(value: Any, *, builtin: str) -> bool:
+    return isinstance(value, str | Path) and value not in ("", builtin) and "\0" not in str(value)

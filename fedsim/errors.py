@@ -1,0 +1,24 @@
+"""The two ways in which fedsim stops with a message instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A config, file or argument cannot be used. The message names the cause and the fix."""
+
+    def within(self, origin: object) -> "InputError":
+        """Return the same error, with the file that caused it before each line."""
+        return InputError("\n".join(f"{origin}: {line}" for line in str(self).split("\n")))
+
+
+class RunError(RuntimeError):
+    """A run started and could not finish."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest choice, or all of them if none is near."""
+    options = sorted(choices)
+    if close := get_close_matches(word.lower(), options, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(options)}." if options else "Remove it."

@@ -1,0 +1,73 @@
+"""What an attack returns, and the record of one attempt."""
+
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+Target: TypeAlias = int | Literal["sum"]
+"""A client's number, or the secure sum."""
+
+
+class Frozen(BaseModel):
+    """An immutable record that can be stored as JSON."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Sentence(Frozen):
+    """A reconstructed record.
+
+    Attributes:
+        ids: Its tokens.
+        text: Their text, without special tokens.
+        verified: Whether the update itself confirms it, from first token to last.
+    """
+
+    ids: tuple[int, ...]
+    text: str
+    verified: bool = False
+
+
+class Guess(Frozen):
+    """An attack's answer.
+
+    None means that the attack makes no claim of that kind. An empty tuple means that it looked
+    and found nothing, which is scored.
+
+    Attributes:
+        tokens: Token ids believed to be in the batch.
+        sequences: Records believed to be in the batch.
+        note: Anything that a reader needs to interpret the guess.
+    """
+
+    tokens: tuple[int, ...] | None = None
+    sequences: tuple[Sentence, ...] | None = None
+    note: str = ""
+
+
+class Finding(Frozen):
+    """One attack's attempt on one update.
+
+    Attributes:
+        round: The round, from 1.
+        attack: The attack's name.
+        target: Whose update it was. In another's Flower app, this is the node id.
+        contributors: The clients whose training the update holds.
+        masked: Whether it was a masked upload under secure aggregation.
+        guess: The answer, or None if the attack could not apply.
+        token_texts: The text of each of `guess.tokens`.
+        skipped: Why it could not apply.
+        granted: What it was given beyond the server's view.
+        cpu_seconds: The attack's own time.
+    """
+
+    round: int
+    attack: str
+    target: Target
+    contributors: tuple[int, ...]
+    masked: bool = False
+    guess: Guess | None = None
+    token_texts: tuple[str, ...] = ()
+    skipped: str = ""
+    granted: tuple[str, ...] = ()
+    cpu_seconds: float = 0.0

@@ -1,0 +1,117 @@
+"""Finding attacks, defenses and strategies by built-in name, entry point or file."""
+
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel
+
+from fedsim.errors import InputError, suggest
+from fedsim.validation import validate
+
+Kind: TypeAlias = Literal["attacks", "defenses", "strategies"]
+T = TypeVar("T")
+S = TypeVar("S", bound=BaseModel)
+
+_BUILT_IN: dict[Kind, dict[str, str]] = {
+    "attacks": {
+        "embedding_tokens": "fedsim.attacks.tokens.embedding:EmbeddingTokens",
+        "last_layer_tokens": "fedsim.attacks.tokens.last_layer:LastLayerTokens",
+        "sequences": "fedsim.attacks.sequences.strongest:Sequences",
+        "span_check": "fedsim.attacks.sequences.span_check:SpanCheck",
+    },
+    "defenses": {
+        "dp_sgd": "fedsim.defenses.dp_sgd:DpSgd",
+        "secure_aggregation": "fedsim.federation.secure.plugin:SecureAggregation",
+    },
+    "strategies": {
+        name.lower(): f"flwr.serverapp.strategy:{name}"
+        for name in (
+            "FedAvg",
+            "FedAvgM",
+            "FedAdam",
+            "FedAdagrad",
+            "FedYogi",
+            "FedMedian",
+            "FedTrimmedAvg",
+            "Krum",
+            "MultiKrum",
+        )
+    },
+}
+
+
+def available(kind: Kind) -> dict[str, EntryPoint]:
+    """Return the built-in and installed plug-ins of a kind, without loading them."""
+    group = f"fedsim.{kind}"
+    found = {name: EntryPoint(name, value, group) for name, value in _BUILT_IN[kind].items()}
+    for point in entry_points(group=group):
+        if found.setdefault(point.name, point).value != point.value:
+            raise InputError(
+                f"{kind}: the name '{point.name}' is taken by both {found[point.name].value} "
+                f"and {point.value}. Uninstall or rename one."
+            )
+    return found
+
+
+def find(kind: Kind, name: str, base: type[T]) -> type[T]:
+    """Return the class that `name` refers to, checking that it derives from `base`."""
+    path, class_name = _split(name)
+    known = available(kind)
+    if path is None and name not in known:
+        if name.endswith(".py"):
+            raise InputError(f"{kind}: name the class too, as in '{name}:MyClass'.")
+        raise InputError(f"{kind}: nothing is called '{name}'. {suggest(name, known)}")
+    if path is not None and not path.is_file():
+        raise InputError(f"{kind}: there is no file {path}. Correct the path.")
+    try:
+        found = known[name].load() if path is None else getattr(_import(path), class_name)
+    except Exception as error:  # a plug-in's import can raise anything
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"{kind}: '{name}' failed to load. {cause}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{kind}: '{name}' must be a subclass of {base.__name__}.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError(f"{kind}: '{name}' must define {', '.join(missing)}.")
+    return found
+
+
+def create(kind: Kind, name: str, options: Mapping[str, Any], base: type[S]) -> S:
+    """Return a plug-in whose fields are its validated options."""
+    return validate(find(kind, name, base), options, under=f"{kind}.{short_name(name)}")
+
+
+def short_name(name: str) -> str:
+    """Return the name shown in scores and reports: for a file's plug-in, its class."""
+    return _split(name)[1]
+
+
+def anchor(name: str, base: Path) -> str:
+    """Make a `file.py:Class` name absolute, and return any other name as it is."""
+    path, class_name = _split(name)
+    return name if path is None else f"{(base / path.expanduser()).resolve()}:{class_name}"
+
+
+def _split(name: str) -> tuple[Path | None, str]:
+    file, _, class_name = name.rpartition(":")
+    return (Path(file), class_name) if file.endswith(".py") else (None, name)
+
+
+def _import(path: Path) -> ModuleType:
+    # Named after the whole path, so that it can shadow neither a package nor another plug-in.
+    name = f"_fedsim_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    if name not in sys.modules:
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

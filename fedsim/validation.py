@@ -1,0 +1,63 @@
+"""Turning validation failures into one message that names each key and its fix."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedsim.errors import InputError, suggest
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def validate(schema: type[T], values: Mapping[str, Any], *, under: str = "") -> T:
+    """Build `schema` from `values`, or raise an `InputError` that lists every problem.
+
+    Args:
+        schema: The settings to build.
+        values: What the user wrote.
+        under: The dotted key that holds `values`, for the message.
+    """
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            key, owner = _locate(schema, detail["loc"])
+            key = ".".join(part for part in (under, *key) if part)
+            # A union fails once for each of its members; the first says enough.
+            problems.setdefault(key, _describe(detail, owner))
+        lines = [f"{key}: {text}" if key else text for key, text in problems.items()]
+        raise InputError("\n".join(lines)) from None
+
+
+def _locate(
+    schema: type[BaseModel], location: tuple[int | str, ...]
+) -> tuple[list[str], type[BaseModel]]:
+    """Return the key as the user wrote it, and the section that holds it."""
+    key: list[str] = []
+    for index, part in enumerate(location):
+        key.append(str(part))
+        field = schema.model_fields.get(str(part))
+        inner = field.annotation if field else None
+        if not (isinstance(inner, type) and issubclass(inner, BaseModel)):
+            return key + [str(p) for p in location[index + 1 :] if isinstance(p, int)], schema
+        schema = inner
+    return key, schema
+
+
+def _describe(detail: ErrorDetails, owner: type[BaseModel]) -> str:
+    kind, given = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key. {suggest(str(detail['loc'][-1]), owner.model_fields)}"
+    if kind == "missing":
+        return f"'{detail['loc'][-1]}' is missing. Add it."
+    if kind == "value_error":
+        return f"{detail['msg'].removeprefix('Value error, ')}."
+    expected = {
+        "model_type": "should hold keys and values",
+        "dict_type": "should hold keys and values",
+        "tuple_type": "should be a list, such as [a, b]",
+    }.get(kind, detail["msg"].removeprefix("Input "))
+    return f"{expected}, but is {given!r:.60}."
