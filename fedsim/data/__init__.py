@@ -1,0 +1,1 @@
+"""The clients' private text: reading it, generating it and sharing it out."""

@@ -1,0 +1,148 @@
+"""From the `data` settings to each client's examples and a held-out set."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.config import Config
+from fedsim.data import partition
+from fedsim.data.messages import generate_messages
+from fedsim.data.readers import read_records
+from fedsim.data.records import Record
+from fedsim.errors import InputError
+from fedsim.models.model import Example, Model
+from fedsim.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One client's examples. The first `planted` of them came from `data.plant`."""
+
+    examples: tuple[Example, ...]
+    planted: int = 0
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A run's data.
+
+    Attributes:
+        shards: One for each client.
+        held_out: Examples that no client has.
+        too_short: Records left out because they give the model nothing to predict.
+        cut: Records shortened to `data.max_tokens`.
+        sha256: A hash of the records.
+    """
+
+    shards: tuple[Shard, ...]
+    held_out: tuple[Example, ...]
+    too_short: int
+    cut: int
+    sha256: str
+
+
+def load_records(config: Config) -> list[Record]:
+    """Read or generate the records, in an order that the seed fixes."""
+    data, seed = config.data, derive_seed(config.seed, "records")
+    if data.source == "messages":
+        for key in ("text", "label", "client"):
+            if getattr(data, key) is not None:
+                raise InputError(f"data.{key}: messages has no columns to name. Remove the key.")
+        return generate_messages(data.max_records or 600, seed=seed)
+
+    if data.label is None and (config.model.task == "classification" or data.dirichlet):
+        need = "data.dirichlet" if data.dirichlet else "classification"
+        raise InputError(f"data.label: {need} needs labels. Name the column that holds them.")
+    records = read_records(Path(data.source), data)
+    order = np.random.default_rng(seed).permutation(len(records))
+    return [records[index] for index in order[: data.max_records]]
+
+
+def label_names(config: Config, records: list[Record]) -> list[str] | None:
+    """Return the classes in order, or None if the task has none."""
+    if config.model.task != "classification":
+        return None
+    names = sorted({record.label for record in records if record.text and record.label})
+    if len(names) < 2:
+        raise InputError(f"data.label: a classifier needs two labels, but there is only {names}.")
+    return names
+
+
+def share_out(config: Config, records: list[Record], model: Model) -> Dataset:
+    """Tokenize the records, hold some out, and give the rest to the clients."""
+    data = config.data
+    if data.max_tokens > model.max_length:
+        raise InputError(f"data.max_tokens: this model reads at most {model.max_length}. Lower it.")
+    shortest = 2 if model.task == "causal_lm" else 1
+    classes = {name: index for index, name in enumerate(label_names(config, records) or [])}
+    encoded = [(record, model.encode(record.text)) for record in records]
+    usable = [(record, ids) for record, ids in encoded if len(ids) >= shortest]
+    if len(usable) < 2:
+        raise InputError(
+            f"data.source: {data.source} has {len(usable)} usable records. "
+            "Give at least one for each client, and one more to hold out."
+        )
+    examples = [Example(ids[: data.max_tokens], classes.get(r.label or "")) for r, ids in usable]
+    held_out, kept = _hold_out(config, [record for record, _ in usable])
+
+    planted = [model.encode(text) for text in data.plant]
+    for text, ids in zip(data.plant, planted, strict=True):
+        if not shortest <= len(ids) <= data.max_tokens:
+            raise InputError(
+                f"data.plant: {text[:40]!r} has {len(ids)} tokens. "
+                f"Give a sentence of {shortest} to {data.max_tokens} (data.max_tokens)."
+            )
+    extra = tuple(Example(ids, 0 if classes else None) for ids in planted)
+    shares = _split(config, [usable[index][0] for index in kept])
+    shards = [Shard(tuple(examples[kept[index]] for index in share)) for share in shares]
+    shards[0] = Shard(extra + shards[0].examples, planted=len(extra))
+    return Dataset(
+        shards=tuple(shards),
+        held_out=tuple(examples[index] for index in held_out),
+        too_short=len(encoded) - len(usable),
+        cut=sum(len(ids) > data.max_tokens for _, ids in usable),
+        sha256=hashlib.sha256(repr((records, data.plant)).encode()).hexdigest(),
+    )
+
+
+def _hold_out(config: Config, records: list[Record]) -> tuple[list[int], list[int]]:
+    """Return the held-out and the remaining indices. No owner loses their last record."""
+    wanted = min(max(1, round(config.data.held_out * len(records))), config.data.max_held_out)
+    left = Counter(record.client for record in records)
+    held_out: list[int] = []
+    kept: list[int] = []
+    for index, record in enumerate(records):
+        take = len(held_out) < wanted and left[record.client] > 1
+        left[record.client] -= take
+        (held_out if take else kept).append(index)
+    if not held_out:
+        raise InputError("data.client: every client has one record, so none can be held out.")
+    return held_out, kept
+
+
+def _split(config: Config, records: list[Record]) -> list[list[int]]:
+    count = config.clients.count
+    if config.data.client is not None:
+        shares = partition.by_owner([record.client or "" for record in records])
+        if "count" in config.clients.model_fields_set and count != len(shares):
+            raise InputError(
+                f"clients.count: is {count}, but the column '{config.data.client}' names "
+                f"{len(shares)} clients. Set it to {len(shares)}, or remove it."
+            )
+        return shares
+    if count > len(records):
+        raise InputError(
+            f"clients.count: {count} clients, but only {len(records)} records are left after "
+            f"holding some out. Lower it to {len(records)} or less, or give more data."
+        )
+    if config.data.dirichlet is None:
+        return partition.evenly(len(records), clients=count)
+    return partition.by_label_skew(
+        [record.label or "" for record in records],
+        clients=count,
+        concentration=config.data.dirichlet,
+        generator=np.random.default_rng(derive_seed(config.seed, "partition")),
+    )

@@ -1,0 +1,145 @@
+"""Building a `Model` from `tiny`, a folder or a name on the Hugging Face hub."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.utils import logging
+
+from fedsim.config import ModelConfig, Task
+from fedsim.errors import InputError
+from fedsim.models import tiny
+from fedsim.models.model import Model, adapter_for
+from fedsim.update import Arrays
+from fedsim.validation import validate
+
+_NETWORKS = {
+    "causal_lm": AutoModelForCausalLM,
+    "classification": AutoModelForSequenceClassification,
+}
+
+
+def load_model(
+    name: str = "tiny",
+    *,
+    task: Task = "causal_lm",
+    dropout: float = 0.0,
+    tied: bool | None = None,
+    labels: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Model:
+    """Load a model in float32 on the CPU. Pickled weights and remote code are refused.
+
+    Args:
+        name: `tiny`, a folder, or a name on the Hugging Face hub.
+        task: Which head to put on it.
+        dropout: The rate used while it trains.
+        tied: Whether the head shares the embedding. An untied head starts as a copy.
+        labels: The class names, for classification.
+        seed: Initializes a head that the checkpoint lacks.
+    """
+    settings = validate(
+        ModelConfig, {"name": name, "task": task, "dropout": dropout, "tied": tied}, under="model"
+    )
+    with quiet(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**63)
+        try:
+            network, tokenizer = _load(settings, labels)
+        except InputError:
+            raise
+        except Exception as error:  # the hub, transformers and safetensors each have their own
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"model.name: cannot load '{name}'. Use tiny, a folder written by "
+                f"save_pretrained, or the name of a model on the Hugging Face hub. ({cause})"
+            ) from error
+    if task == "causal_lm" and tied is not None:
+        _tie(network, tied=tied)
+    return Model(network.eval(), tokenizer)
+
+
+def save_architecture(model: Model, folder: Path) -> None:
+    """Write everything about a model but its weights."""
+    model.network.config.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+
+
+def restore_model(folder: Path, *, task: Task, weights: Arrays) -> Model:
+    """Rebuild a model from `save_architecture`'s folder and its weights."""
+    with quiet(), torch.random.fork_rng(devices=[]):
+        network = _NETWORKS[task].from_config(AutoConfig.from_pretrained(folder))
+        model = Model(network.eval(), AutoTokenizer.from_pretrained(folder))
+    model.set_weights(weights)
+    return model
+
+
+def clone(model: Model, *, device: str | torch.device = "cpu") -> Model:
+    """Return a copy that shares no weights with `model`."""
+    return Model(copy.deepcopy(model.network).to(device), model.tokenizer)
+
+
+def pick_device(setting: str) -> torch.device:
+    """Resolve the `device` key, refusing a device that this machine lacks."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    choice = {"auto": present[0], "cuda": "cuda:0"}.get(setting, setting)
+    if choice not in present:
+        raise InputError(f"device: there is no {setting} here. Use auto or {' or '.join(present)}.")
+    return torch.device(choice)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide transformers' load reports and progress bars, which would break up ours."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any]:
+    name, builder = settings.name, _NETWORKS[settings.task]
+    if name == "tiny":
+        tokenizer, config = tiny.tokenizer(), tiny.architecture()
+    elif (Path(name).is_absolute() or name.startswith(".")) and not Path(name).is_dir():
+        raise InputError(f"model.name: there is no folder {name}. Correct the path.")
+    else:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        adapter_for(config.model_type)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"model.name: {name} has no tokenizer. Save one in that folder.")
+
+    config.update(adapter_for(config.model_type).dropout_settings(settings.dropout))
+    if config.pad_token_id is None:
+        config.pad_token_id = tokenizer.eos_token_id
+    if labels is not None:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+
+    if name == "tiny":
+        return tiny.initialize(builder.from_config(config)), tokenizer
+    network = builder.from_pretrained(
+        name, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+    )
+    return network, tokenizer
+
+
+def _tie(network: Any, *, tied: bool) -> None:
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    network.config.tie_word_embeddings = tied
+    head.weight = embedding.weight if tied else torch.nn.Parameter(head.weight.detach().clone())

@@ -1,0 +1,1 @@
+"""Local training and evaluation, with no federation in sight."""

@@ -1,0 +1,50 @@
+"""One client's work in one round."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fedsim.config import ClientsConfig
+from fedsim.ledger import Entry
+from fedsim.models.model import Example, Model
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a trainer works from. It trains `model` in place.
+
+    Attributes:
+        model: Holds the global weights, and is in training mode.
+        examples: All of this client's records.
+        planted: How many of the first records should be used first, if the trainer may choose.
+        settings: Batch size, steps, optimizer and learning rate.
+        rounds: The most rounds in which this client will take part.
+        history: Its earlier rounds.
+        seed: Its secret seed, the same in every round.
+    """
+
+    model: Model
+    examples: Sequence[Example]
+    settings: ClientsConfig
+    rounds: int
+    seed: int
+    planted: int = 0
+    history: Sequence[Entry] = ()
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """The parameters to train."""
+        return [p for p in self.model.network.parameters() if p.requires_grad]
+
+    @property
+    def steps(self) -> range:
+        """This round's steps, counted from the client's first ever."""
+        done = len(self.history) * self.settings.local_steps
+        return range(done, done + self.settings.local_steps)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Return a fresh optimizer, as `settings` asks."""
+        kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[self.settings.optimizer]
+        return kind(self.parameters, lr=self.settings.lr)
