@@ -1,0 +1,103 @@
+"""What the benchmarks share: public corpora, and a client step that owes nothing to fedsim's."""
+
+import argparse
+import random
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fedsim.models.model import Example, Model
+
+Labelled = list[tuple[str, int]]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with the options that every attack benchmark takes."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="holds cola/, rotten_tomatoes/ and wikitext2/")
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--batches", type=int, default=10)
+    parser.add_argument(
+        "--split",
+        choices=["report", "tune"],
+        default="report",
+        help="develop on 'tune'; the two share no text",
+    )
+    return parser
+
+
+def cola(data: Path, split: str) -> Labelled:
+    """CoLA's in-domain development set (Warstadt, Singh and Bowman, 2019)."""
+    lines = (data / "cola/in_domain_dev.tsv").read_text(encoding="utf-8").splitlines()
+    rows = [line.split("\t") for line in lines]
+    return _half([(row[3], int(row[1])) for row in rows], split)
+
+
+def rotten_tomatoes(data: Path, split: str) -> Labelled:
+    """The sentence polarity data set (Pang and Lee, 2005)."""
+    records = []
+    for label, suffix in enumerate(("neg", "pos")):
+        text = (data / f"rotten_tomatoes/rt-polarity.{suffix}").read_text(encoding="cp1252")
+        records += [(line.strip(), label) for line in text.split("\n") if line.strip()]
+    return _half(records, split)
+
+
+def wikitext(data: Path, split: str) -> list[str]:
+    """WikiText-2's paragraphs (Merity et al., 2016): test to report, validation to tune."""
+    name = {"report": "test", "tune": "valid"}[split]
+    lines = (data / f"wikitext2/wiki.{name}.raw").read_text(encoding="utf-8").split("\n")
+    return [line.strip() for line in lines if line.strip() and not line.startswith(" =")]
+
+
+def wikitext_sentences(data: Path, split: str, model: Model) -> Labelled:
+    """WikiText-2's sentences of 10 to 40 tokens, with random labels."""
+    sentences = [s for text in wikitext(data, split) for s in re.split(r"(?<= [.?!]) ", text)]
+    generator = random.Random(0)
+    generator.shuffle(sentences)
+    return [(s, generator.randrange(2)) for s in sentences if 10 <= len(model.encode(s)) <= 40]
+
+
+def batches(records: Labelled, model: Model, *, size: int, count: int) -> Iterator[list[Example]]:
+    """Yield batches that share no record."""
+    if len(records) < size * count:
+        raise SystemExit(f"The corpus has only {len(records) // size} batches of {size}.")
+    for start in range(0, size * count, size):
+        yield [Example(model.encode(text), label) for text, label in records[start : start + size]]
+
+
+def client_step(
+    model: Model, batch: list[Example], *, lr: float
+) -> tuple[dict[str, Tensor], float]:
+    """Take one SGD step with Hugging Face's own loss, then put the weights back.
+
+    Returns:
+        The float32 difference of the weights, and the CPU seconds of the forward pass, the
+        backward pass and the optimizer's step.
+    """
+    network = model.network
+    rows = [torch.tensor(example.ids) for example in batch]
+    padded = pad_sequence(rows, batch_first=True, padding_value=-100)
+    labels = padded if model.task == "causal_lm" else torch.tensor([e.label for e in batch])
+    ids = padded.where(padded >= 0, network.config.pad_token_id)
+    before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
+    optimizer = torch.optim.SGD(network.parameters(), lr=lr)
+
+    start = time.process_time()
+    network(input_ids=ids, attention_mask=padded >= 0, labels=labels).loss.backward()
+    optimizer.step()
+    seconds = time.process_time() - start
+
+    optimizer.zero_grad()
+    update = {name: model.parameter(name) - weight for name, weight in before.items()}
+    network.load_state_dict(before, strict=False)
+    return update, seconds
+
+
+def _half(records: Labelled, split: str) -> Labelled:
+    random.Random(0).shuffle(records)
+    return records[split == "tune" :: 2]

@@ -1,0 +1,1 @@
+"""Attacks: from what a server sees to guesses about private text."""

@@ -1,0 +1,109 @@
+"""Reading the next token from the gradient at the end of the network."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.models.model import Model
+
+_MOST_ENDINGS = 8  # different last tokens after one prefix
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What followed a prefix.
+
+    Attributes:
+        weights: For each next token, the learning rate times its share of the loss.
+        exact: Whether those tokens explain the gradient down to its noise.
+        precise: Whether the weights are good to about a percent.
+    """
+
+    weights: dict[int, float]
+    exact: bool
+    precise: bool
+
+
+class NextTokenReader:
+    """Explains a prefix's gradient as a sum over the tokens that followed it.
+
+    With F the head's rows as the final norm sees them, predicting y moves the residual stream by
+    (F_y − Σ p(v) F_v) / σ, less its part along the normalized state. That direction depends on
+    the prefix and y alone, so matching pursuit over the vocabulary finds y.
+
+    Attributes:
+        likeliest: The model's own prediction after each prefix.
+        confident: Whether it gives that prediction over 90%.
+    """
+
+    def __init__(self, model: Model, hidden: Tensor) -> None:
+        """Prepare for prefixes with final residual streams `hidden`, shape (prefixes, width)."""
+        norm, head = model.adapter.final_norm, model.parameter(model.adapter.head)
+        self._rows = head * norm.weight
+        self._rows -= self._rows.mean(1, keepdim=True)
+        # Only differences of rows matter, and float32 keeps more of them without the mean.
+        self._rows -= self._rows.mean(0)
+        self._row_energy = torch.linalg.vector_norm(self._rows, dim=1).square()
+        predicted = (norm(hidden) @ head.T).softmax(1)
+        self._expected = predicted @ self._rows
+        top = predicted.max(1)
+        self.likeliest: list[int] = top.indices.tolist()
+        self.confident: list[bool] = (top.values > 0.9).tolist()
+        centered = (hidden - hidden.mean(1, keepdim=True)).double()
+        self._scale = (centered.square().mean(1) + norm.eps).sqrt()
+        self._state = centered / self._scale[:, None] / hidden.shape[1] ** 0.5
+
+    def read(self, node: int, gradient: Tensor, *, known: list[int], noise: float) -> Reading:
+        """Return the tokens after a prefix, searching only if the `known` ones fall short.
+
+        Args:
+            node: The prefix's row in `hidden`.
+            gradient: Its share of the update, shape (width,).
+            known: Tokens already seen to follow it.
+            noise: The expected energy of `gradient`'s error.
+        """
+        allowed = 4 * noise + 1e-5 * float(gradient.square().sum())
+        tokens = list(known)
+        weights, residual = self._fit(node, gradient, tokens)
+        while residual.square().sum() > allowed and len(tokens) < len(known) + _MOST_ENDINGS:
+            tokens.append(self.best_token(node, residual, beside=tokens))
+            weights, residual = self._fit(node, gradient, tokens)
+
+        exact = bool(residual.square().sum() <= allowed)
+        if not exact:
+            tokens = known or tokens[:1]
+            weights, _ = self._fit(node, gradient, tokens)
+        # A wrong early pick loses its weight once the right tokens are in.
+        floor = 0.01 * float(weights.max())
+        pairs = zip(tokens, weights.tolist(), strict=True)
+        return Reading(
+            weights={token: weight for token, weight in pairs if weight > floor},
+            exact=exact,
+            precise=exact and noise < 1e-3 * float(gradient.square().sum()),
+        )
+
+    def best_token(self, node: int, residual: Tensor, *, beside: list[int] | None = None) -> int:
+        """Return the token whose direction best matches `residual`, given those `beside` it."""
+        taken = torch.cat([self._state[node, None], self._directions(node, beside or [])])
+        basis = torch.linalg.qr(taken.T).Q
+        residual = residual - basis @ (basis.T @ residual)
+        expected = self._expected[node]
+        probes = torch.cat([residual[:, None] / residual.norm(), basis], dim=1).float()
+        products = self._rows @ torch.cat([expected[:, None], probes], dim=1)
+        along = products[:, 1:] - expected @ probes
+        energy = self._row_energy - 2 * products[:, 0] + expected.square().sum()
+        energy = (energy - along[:, 1:].square().sum(1)).clamp(min=1e-6 * self._row_energy)
+        cosine = along[:, 0] / energy.sqrt()
+        cosine[beside or []] = -torch.inf
+        return int(cosine.argmax())
+
+    def _directions(self, node: int, tokens: list[int]) -> Tensor:
+        state = self._state[node]
+        pull = (self._rows[tokens] - self._expected[node]).double()
+        return (pull - (pull @ state)[:, None] * state) / self._scale[node]
+
+    def _fit(self, node: int, gradient: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        directions = self._directions(node, tokens)
+        weights = gradient @ torch.linalg.pinv(directions)
+        return weights, gradient - weights @ directions

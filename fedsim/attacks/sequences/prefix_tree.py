@@ -1,0 +1,61 @@
+"""Candidate sentences stored as a tree, so that a shared prefix is computed once."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from fedsim.models.adapter import Adapter, BlockOutput
+
+ROOT = -1
+
+
+@dataclass
+class PrefixTree:
+    """Each node is a prefix: its parent's tokens and one more. Parents come before children."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int) -> int:
+        """Add a node under `parent`, which may be `ROOT`, and return its index."""
+        self.tokens.append(token)
+        self.parents.append(parent)
+        return len(self) - 1
+
+    def path(self, node: int) -> list[int]:
+        """Return the nodes from the first token down to `node`."""
+        nodes = []
+        while node != ROOT:
+            nodes.append(node)
+            node = self.parents[node]
+        return nodes[::-1]
+
+    def ids(self, node: int) -> tuple[int, ...]:
+        """Return the tokens of the prefix that ends at `node`."""
+        return tuple(self.tokens[step] for step in self.path(node))
+
+    def children(self, node: int) -> list[int]:
+        """Return the nodes that extend `node` by one token."""
+        return [child for child, parent in enumerate(self.parents) if parent == node]
+
+    def leaves(self) -> list[int]:
+        """Return the nodes that nothing extends."""
+        return sorted(set(range(len(self))) - set(self.parents))
+
+    def last_block(self, adapter: Adapter) -> BlockOutput:
+        """Run every prefix through the network, and return the last block's activations."""
+        visible = torch.eye(len(self), dtype=torch.bool)
+        for node, parent in enumerate(self.parents):
+            if parent != ROOT:
+                visible[node] |= visible[parent]
+        hidden = adapter.embed(torch.tensor(self.tokens), visible.sum(1) - 1)
+        for index in range(len(adapter.blocks)):
+            query, key, value = (x.transpose(0, 1) for x in adapter.start_block(index, hidden)[1:])
+            attended = scaled_dot_product_attention(query, key, value, visible, scale=1.0)
+            output = adapter.finish_block(index, hidden, attended.transpose(0, 1).flatten(1))
+            hidden = output.hidden
+        return output

@@ -1,0 +1,103 @@
+"""The span of a layer's inputs, as its update reveals it through rounding noise."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+_FEWEST_NULL_DIRECTIONS = 16
+_EDGE_MARGIN = 1.1  # over the largest singular value that noise alone gives
+_FORWARD_ERROR = 1e-6  # by which our float32 activations may differ from the client's
+
+
+def rounding_variance(weight: Tensor, update: Tensor) -> Tensor:
+    """Return the variance that storing `weight + update` in float32 adds to each entry."""
+    # The gap between floats is 2⁻²⁴ to 2⁻²³ of their size, and rounding is uniform within it.
+    return (weight.square() + update.square()) * (2.0**-47 / 12)
+
+
+def whitening_scales(variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Return row and column factors that make noise of this variance nearly white.
+
+    Large weights round coarsely, and would otherwise pass for signal.
+    """
+    variance = variance.double() + float(variance.mean()) * 1e-2
+    column_scale = variance.mean(0).rsqrt()
+    return (variance @ column_scale.square() / variance.shape[1]).rsqrt()[:, None], column_scale
+
+
+def signal_rank(energies: Tensor, *, columns: int) -> tuple[int, float] | None:
+    """Split a spectrum into signal and white noise.
+
+    Noise of variance v in an m × n matrix has no squared singular value much above
+    v (√m + √n)². The rank is the first cut at which what is left obeys that bound.
+
+    Args:
+        energies: A matrix's squared singular values in falling order, one for each row.
+        columns: The matrix's number of columns, at least its number of rows.
+
+    Returns:
+        The rank and the noise variance, or None if the spectrum has no noise floor.
+    """
+    energies = energies.clamp(min=energies[0] * 1e-15)  # below that is the solver's own error
+    cut = torch.arange(len(energies), dtype=energies.dtype)
+    rows_left, columns_left = len(energies) - cut, columns - cut
+    variance = energies.flip(0).cumsum(0).flip(0) / (rows_left * columns_left)
+    edge = variance * (_EDGE_MARGIN * (rows_left.sqrt() + columns_left.sqrt())) ** 2
+    (cuts,) = torch.where((energies <= edge) & (rows_left >= _FEWEST_NULL_DIRECTIONS))
+    return (int(cuts[0]), float(variance[cuts[0]])) if len(cuts) else None
+
+
+@dataclass(frozen=True)
+class InputSpan:
+    """Tests whether a linear layer saw a vector.
+
+    The layer's update is a sum of outer products of its inputs and output gradients, so its
+    columns span those inputs while they number fewer than its width. Noise tilts the span by a
+    known amount: a true input x = G w sticks out by the noise times ‖w‖ in each null direction.
+    Dividing by that gives a misfit near 1 for true inputs, whatever the update's scale.
+
+    Attributes:
+        null: Directions that no input had, shape (inputs, inputs − rank).
+        tilt: Maps x to the noise that it should show, shape (inputs, rank).
+    """
+
+    null: Tensor
+    tilt: Tensor
+
+    @classmethod
+    def from_update(cls, update: Tensor, weight: Tensor) -> Self | None:
+        """Return the span, or None if the update is zero, all noise, or of full rank.
+
+        Args:
+            update: Shape (inputs, outputs), with no more inputs than outputs.
+            weight: The layer's weight before the update, of the same shape.
+        """
+        if not update.any():
+            return None
+        row_scale, column_scale = whitening_scales(rounding_variance(weight, update))
+        even = update * row_scale * column_scale
+
+        energies, directions = torch.linalg.eigh(even @ even.T)
+        energies, directions = energies.flip(0), directions.flip(1) * row_scale
+        split = signal_rank(energies, columns=update.shape[1])
+        if split is None or split[0] == 0:
+            return None
+        rank, noise = split
+        tilt = directions[:, :rank] * (noise / energies[:rank] + _FORWARD_ERROR**2 / rank).sqrt()
+        null = directions[:, rank:] / (len(energies) - rank) ** 0.5
+        return cls(null.float(), tilt.float())
+
+    @property
+    def rank(self) -> int:
+        """The number of independent inputs."""
+        return self.tilt.shape[1]
+
+    def misfit(self, vectors: Tensor) -> Tensor:
+        """Return about 1 for each vector that the layer saw, and more for others.
+
+        Args:
+            vectors: Shape (..., inputs).
+        """
+        return (vectors @ self.null).square().sum(-1) / (vectors @ self.tilt).square().sum(-1)

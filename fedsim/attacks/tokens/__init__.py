@@ -1,0 +1,1 @@
+"""Attacks that recover which tokens were used, without their order."""
