@@ -1,0 +1,1 @@
+"""Defenses: their mathematics, with nothing of Flower."""

@@ -1,0 +1,90 @@
+"""Privacy accounting for DP-SGD, on Opacus's accountants.
+
+Neighboring data sets differ by adding or removing one record. The PRV accountant (Gopi et al.,
+2021) is nearly tight, but its grid outgrows memory at very large ε. There the Rényi bound
+(Mironov et al., 2019) stands alone. Both are upper bounds, so the smaller is reported.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+
+from opacus.accountants import PRVAccountant, RDPAccountant
+from scipy.optimize import brentq
+
+from fedsim.errors import InputError
+from fedsim.ledger import Charge, Guarantee
+
+_History = tuple[tuple[float, float, int], ...]  # Opacus's (noise, sample rate, steps)
+
+_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256, 512, 1024]
+_LARGEST_PRV_EPSILON = 200
+_MOST_GRID_POINTS = 4e6
+_NOISE_RANGE = (1e-4, 1e4)
+
+
+def guarantee(charges: Iterable[Charge], *, delta: float) -> Guarantee:
+    """Return the ε at `delta` of all the charges together."""
+    steps: Counter[tuple[float, float]] = Counter()
+    for charge in charges:
+        steps[charge.noise_multiplier, charge.sample_rate] += charge.steps
+    return _compose(tuple((*key, count) for key, count in sorted(steps.items()) if count), delta)
+
+
+@cache
+def calibrate_noise(*, epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+    """Return a noise multiplier, within 0.5% of the least, that keeps `steps` within `epsilon`."""
+
+    def excess(log_noise: float, *, tight: bool = True) -> float:
+        history = ((math.exp(log_noise), sample_rate, steps),)
+        return (_compose(history, delta).epsilon if tight else _renyi(history, delta)) - epsilon
+
+    low, high = map(math.log, _NOISE_RANGE)
+    if excess(low, tight=False) < 0 or excess(high, tight=False) > 0:
+        raise InputError(
+            f"defenses.dp_sgd.epsilon: no noise multiplier from {_NOISE_RANGE[0]:g} to "
+            f"{_NOISE_RANGE[1]:g} gives ε = {epsilon:g}. Choose a more moderate ε."
+        )
+    # The cheap Rényi bound brackets the answer from above.
+    high = brentq(lambda x: excess(x, tight=False), low, high, xtol=1e-3) + 2e-3
+    low = high - 0.25
+    while excess(low) < 0:
+        low, high = low - 0.25, low
+    log_noise = brentq(excess, low, high, xtol=1e-3)
+    while excess(log_noise) > 0:
+        log_noise += 1e-3
+    return math.exp(log_noise)
+
+
+@cache
+def _compose(history: _History, delta: float) -> Guarantee:
+    if not history:
+        return Guarantee(epsilon=0.0, delta=delta, accountant="PRV")
+    loose = _renyi(history, delta)
+    tight = _prv(history, delta, loose) if loose < _LARGEST_PRV_EPSILON else math.inf
+    if tight <= loose:
+        return Guarantee(epsilon=max(tight, 0.0), delta=delta, accountant="PRV")
+    return Guarantee(epsilon=loose, delta=delta, accountant="RDP")
+
+
+def _renyi(history: _History, delta: float) -> float:
+    accountant = RDPAccountant()
+    accountant.history = list(history)
+    with warnings.catch_warnings(action="ignore"):  # the best order may be the last
+        return max(float(accountant.get_epsilon(delta, alphas=_ORDERS)), 0.0)
+
+
+def _prv(history: _History, delta: float, loose: float) -> float:
+    accountant = PRVAccountant()
+    accountant.history = list(history)
+    # The grid's step is the allowed error over this spread; coarsen it rather than run out.
+    spread = math.sqrt(sum(steps for *_, steps in history) * math.log(12_000 / delta) / 2)
+    error = max(0.002 * loose, 0.002, 4 * (loose + 3) * spread / _MOST_GRID_POINTS)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # log(0) at a sample rate of 1
+            epsilon = float(accountant.get_epsilon(delta, eps_error=error))
+    except (ValueError, RuntimeError):  # δ below what float64 resolves, or a failed discretization
+        return math.inf
+    return epsilon if math.isfinite(epsilon) else math.inf

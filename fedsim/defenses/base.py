@@ -1,0 +1,45 @@
+"""The kinds of defense that act inside a client."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from fedsim.config import PublicConfig, Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fedsim.ledger import Trained
+    from fedsim.training.job import Job
+    from fedsim.update import Arrays
+
+
+class Defense(Settings):
+    """A local trainer, an update transform or an aggregation protocol. Fields are its options."""
+
+    def check(self, config: PublicConfig) -> None:
+        """Raise `InputError` if the defense cannot work with these settings."""
+
+    def claim(self, config: PublicConfig) -> str:
+        """Return what it guarantees and on what assumptions, for the report."""
+        return "It gives no formal guarantee."
+
+
+class LocalTrainer(Defense):
+    """Replaces a client's training loop."""
+
+    def check_client(self, config: PublicConfig, *, records: int) -> None:
+        """Raise `InputError` if it cannot train a client with this many records."""
+
+    @abstractmethod
+    def train(self, job: Job) -> Trained:
+        """Train `job.model` in place for one round."""
+
+
+class UpdateTransform(Defense):
+    """Changes Δθ after training and before it is sent."""
+
+    @abstractmethod
+    def transform(self, update: Arrays, generator: np.random.Generator) -> Arrays:
+        """Return the update to send. `generator` is private, and new each round."""

@@ -1,0 +1,55 @@
+"""The randomness on which a DP guarantee rests: who is sampled, and the noise."""
+
+import os
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from fedsim.defenses.masking.primitives import Keystream
+
+_CHUNK = 1 << 18
+
+
+class Randomness(Protocol):
+    """A source of independent draws."""
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """Return values from 0 to 1."""
+
+    def normal(self, count: int) -> NDArray[np.float32]:
+        """Return standard normal values."""
+
+
+class Seeded:
+    """Repeatable draws, through NumPy because torch keeps only 32 bits of a seed."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = np.random.default_rng(seed)
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        return self._generator.random(count)
+
+    def normal(self, count: int) -> NDArray[np.float32]:
+        return self._generator.standard_normal(count, dtype=np.float32)
+
+
+class Cryptographic:
+    """Unpredictable draws: AES-256 in counter mode, keyed by the operating system."""
+
+    def __init__(self) -> None:
+        self._stream = Keystream(os.urandom(32))
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        bits = self._stream.words(2 * count).view(np.uint64) >> np.uint64(12)
+        return (bits + 0.5) * 2.0**-52
+
+    def normal(self, count: int) -> NDArray[np.float32]:
+        values = np.empty(count, np.float32)
+        for start in range(0, count, _CHUNK):
+            part = values[start : start + _CHUNK]
+            # One draw reaches only some floats, which can give it away. Like Opacus's secure
+            # mode, add four.
+            part[:] = ndtri(self.uniform(4 * len(part))).reshape(4, -1).sum(0) / 2
+        return values
