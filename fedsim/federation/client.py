@@ -1,0 +1,76 @@
+"""One client: its private records, its training and its ledger."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedsim.config import PublicConfig
+from fedsim.data.dataset import Shard
+from fedsim.federation.defenses import Defenses
+from fedsim.ledger import Entry, Ledger, Trained, Truth
+from fedsim.models.model import Model
+from fedsim.seeds import derive_seed
+from fedsim.training.job import Job
+from fedsim.training.plain import train_plainly
+from fedsim.update import Arrays
+
+
+@dataclass(frozen=True)
+class Client:
+    """Turns global weights into Δθ. `model` is scratch space, which clients may share."""
+
+    config: PublicConfig
+    defenses: Defenses
+    model: Model
+    shard: Shard
+    seed: int
+    ledger: Ledger
+
+    @property
+    def weight(self) -> int:
+        """Its public weight in the mean: its record count, which a private trainer withholds."""
+        return 1 if self.defenses.trainer else len(self.shard.examples)
+
+    def update(self, server_round: int, weights: Arrays) -> Arrays:
+        """Train for one round, and record that before anything can be sent."""
+        self.model.set_weights(weights)
+        trainable = self.model.trainable(self.config.clients.frozen)
+        for name, parameter in self.model.network.named_parameters():
+            parameter.requires_grad_(name in trainable)
+            parameter.grad = None
+        history = self.ledger.entries()
+        trained = self._train(history)
+
+        used = (self.shard.examples[index].ids for index in trained.used)
+        records = tuple(Truth(ids=ids, text=self.model.decode(ids)) for ids in used)
+        self.ledger.add(
+            Entry(
+                round=server_round,
+                records=records,
+                charge=trained.charge,
+                guarantee=trained.guarantee,
+            )
+        )
+        update = {k: p.detach().cpu().numpy() - weights[k] for k, p in trainable.items()}
+        generator = np.random.default_rng(derive_seed(self.seed, "transform", len(history)))
+        for transform in self.defenses.transforms:
+            update = transform.transform(update, generator)
+        return update
+
+    def _train(self, history: list[Entry]) -> Trained:
+        job = Job(
+            model=self.model,
+            examples=self.shard.examples,
+            planted=self.shard.planted,
+            settings=self.config.clients,
+            rounds=self.config.rounds,
+            history=history,
+            seed=self.seed,
+        )
+        train = self.defenses.trainer.train if self.defenses.trainer else train_plainly
+        device = self.model.network.device
+        self.model.network.train()
+        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.enable_grad():
+            torch.manual_seed(derive_seed(self.seed, "dropout", len(history)) % 2**63)
+            return train(job)

@@ -1,0 +1,51 @@
+"""The ClientApp."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
+
+from fedsim.update import Arrays
+from fedsim.wire import arrays_in, to_record
+
+
+class Learner(Protocol):
+    """What the app needs of a client."""
+
+    @property
+    def weight(self) -> int:
+        """Its public weight in the mean."""
+
+    def update(self, server_round: int, weights: Arrays) -> Arrays:
+        """Return Δθ."""
+
+
+def make_client_app(open_client: Callable[[int], Learner], mods: Sequence[Mod] = ()) -> ClientApp:
+    """Return an app that says who it is when queried, and answers θ with Δθ.
+
+    It sends no loss and evaluates nothing, because such figures would escape ε.
+
+    Args:
+        open_client: Returns the client with a node's `partition-id`.
+        mods: Flower mods, such as an aggregation protocol's.
+    """
+    app = ClientApp(mods=list(mods))
+
+    @app.query()
+    def introduce(message: Message, context: Context) -> Message:
+        number = int(context.node_config["partition-id"])
+        facts = MetricRecord({"client": number, "num-examples": open_client(number).weight})
+        return Message(RecordDict({"metrics": facts}), reply_to=message)
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        client = open_client(int(context.node_config["partition-id"]))
+        server_round = cast(int, message.content.config_records["config"]["server-round"])
+        update = client.update(server_round, arrays_in(message))
+        metrics = MetricRecord({"num-examples": client.weight})
+        content = RecordDict({"arrays": to_record(update), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    return app

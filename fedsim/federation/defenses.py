@@ -1,0 +1,53 @@
+"""A config's defenses, sorted into the order in which they apply."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fedsim import plugins
+from fedsim.config import PublicConfig
+from fedsim.defenses.base import Defense, LocalTrainer, UpdateTransform
+from fedsim.errors import InputError
+from fedsim.federation.protocol import AggregationProtocol
+
+D = TypeVar("D", bound=Defense)
+
+
+@dataclass(frozen=True)
+class Defenses:
+    """The trainer acts first, then the transforms in the order of their names, then the protocol.
+
+    Attributes:
+        claims: What each defense guarantees, by its name.
+    """
+
+    trainer: LocalTrainer | None
+    transforms: tuple[UpdateTransform, ...]
+    protocol: AggregationProtocol | None
+    claims: dict[str, str]
+
+
+def choose_defenses(config: PublicConfig) -> Defenses:
+    """Build the defenses, and let each check the config."""
+    chosen: dict[str, Defense] = {}
+    for name in sorted(config.defenses, key=plugins.short_name):
+        label = plugins.short_name(name)
+        if label in chosen:
+            raise InputError(f"defenses: two are called '{label}'. Rename one class.")
+        chosen[label] = plugins.create("defenses", name, config.defenses[name], Defense)
+        if not isinstance(chosen[label], LocalTrainer | UpdateTransform | AggregationProtocol):
+            raise InputError(f"defenses: '{label}' must subclass LocalTrainer or UpdateTransform.")
+        chosen[label].check(config)
+    return Defenses(
+        trainer=_at_most_one({k: d for k, d in chosen.items() if isinstance(d, LocalTrainer)}),
+        transforms=tuple(d for d in chosen.values() if isinstance(d, UpdateTransform)),
+        protocol=_at_most_one(
+            {k: d for k, d in chosen.items() if isinstance(d, AggregationProtocol)}
+        ),
+        claims={label: defense.claim(config) for label, defense in chosen.items()},
+    )
+
+
+def _at_most_one(rivals: dict[str, D]) -> D | None:
+    if len(rivals) > 1:
+        raise InputError(f"defenses: {' and '.join(rivals)} replace the same step. Keep one.")
+    return next(iter(rivals.values()), None)

@@ -1,0 +1,1 @@
+"""Engines: each supplies the `Grid` on which the same two apps run."""

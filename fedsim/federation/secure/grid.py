@@ -1,0 +1,128 @@
+"""The server's side: a grid that turns one train exchange into four."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
+
+from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.defenses.masking.unmasking import remove_masks
+from fedsim.errors import RunError
+from fedsim.federation.protocol import Exchange, GridDecorator, RoundAborted
+from fedsim.federation.secure.messages import (
+    KEY,
+    MASKED,
+    OUT_OF_RANGE,
+    PAYLOAD,
+    Stage,
+    pack,
+    public_keys,
+    unpack,
+)
+from fedsim.update import Upload, unflatten
+from fedsim.wire import to_record
+
+
+class MaskingGrid(GridDecorator):
+    """Answers one round's train messages with a single reply: the weighted mean Δθ."""
+
+    def __init__(
+        self, inner: Grid, exchange: Exchange, *, threshold: int, encoding: FixedPoint
+    ) -> None:
+        super().__init__(inner)
+        self._exchange, self._threshold, self._encoding = exchange, threshold, encoding
+        self._nodes = {member.client: node for node, member in exchange.cohort.items()}
+        self._weights = {member.client: member.weight for member in exchange.cohort.values()}
+        self._timeout: float | None = None
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        exchange, self._timeout = self._exchange, timeout
+        orders = {exchange.cohort[m.metadata.dst_node_id].client: m for m in messages}
+
+        advertised = self._ask(Stage.ADVERTISE, {c: self._content() for c in orders})
+        roster = {client: public_keys(reply)[client] for client, reply in advertised.items()}
+        all_keys = {client: b"".join(keys) for client, keys in roster.items()}
+        shared = self._ask(Stage.SHARE, {c: self._content(all_keys) for c in roster})
+        boxes = {client: unpack(reply) for client, reply in shared.items()}
+
+        whole = sum(self._weights[client] for client in boxes)
+        shares = {client: self._weights[client] / whole for client in boxes}
+        total, survivors = self._add_uploads(orders, boxes, shares)
+
+        unmasking = {client: self._content(survivors=survivors) for client in survivors}
+        revealed = {c: unpack(reply) for c, reply in self._ask(Stage.UNMASK, unmasking).items()}
+        sharers = {client: roster[client] for client in boxes}
+        remove_masks(total, sharers=sharers, survivors=survivors, revealed=revealed)
+
+        weight = sum(self._weights[client] for client in survivors)
+        mean = unflatten(self._encoding.decode(total, share=weight / whole), exchange.layout)
+        exchange.traffic.contributors = survivors
+        exchange.overhear(Upload("sum", tuple(survivors), mean))
+        content = {"arrays": to_record(mean), "metrics": MetricRecord({"num-examples": weight})}
+        return [Message(RecordDict(content), reply_to=orders[survivors[0]])]
+
+    def _add_uploads(
+        self,
+        orders: Mapping[int, Message],
+        boxes: Mapping[int, Mapping[int, bytes]],
+        shares: Mapping[int, float],
+    ) -> tuple[NDArray[np.uint32], list[int]]:
+        """Have the clients train, and return the sum of their masked uploads, and who sent them."""
+        requests = {}
+        for client in boxes:
+            inbox = {sender: sealed[client] for sender, sealed in boxes.items() if sender != client}
+            requests[client] = self._content(inbox, share=shares[client])
+            requests[client].update(orders[client].content)
+
+        exchange, survivors = self._exchange, []
+        total = np.zeros(sum(map(math.prod, exchange.layout.values())), np.uint32)
+        for client, reply in self._send(Stage.UPLOAD, requests).items():
+            if KEY in reply:
+                raise RunError(
+                    f"Client {client} cannot join the secure sum: "
+                    f"{reply.config_records[KEY][OUT_OF_RANGE]!s}. Raise "
+                    "defenses.secure_aggregation.max_value, or lower clients.lr."
+                )
+            masked = reply.array_records[MASKED][MASKED].numpy()
+            if masked.shape != total.shape or masked.dtype != total.dtype:
+                exchange.traffic.dropped[client] = "its upload has the wrong size or type"
+                continue
+            total += masked
+            survivors.append(client)
+            as_if_plain = self._encoding.decode(masked, share=shares[client])
+            exchange.overhear(
+                Upload(client, (client,), unflatten(as_if_plain, exchange.layout), True)
+            )
+        self._require_threshold(Stage.UPLOAD, len(survivors))
+        return total, survivors
+
+    def _content(
+        self, payload: Mapping[int, bytes] | None = None, **settings: float | list[int]
+    ) -> RecordDict:
+        request = ConfigRecord({"round": self._exchange.round, **settings})
+        return RecordDict({KEY: request, PAYLOAD: pack(payload or {})})
+
+    def _ask(self, stage: Stage, requests: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
+        replies = self._send(stage, requests)
+        self._require_threshold(stage, len(replies))
+        return replies
+
+    def _send(self, stage: Stage, requests: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
+        messages = []
+        for client, content in requests.items():
+            content.config_records[KEY]["stage"] = stage.value
+            messages.append(Message(content, self._nodes[client], MessageType.TRAIN))
+        replies = self._exchange.collect(self.inner, messages, timeout=self._timeout)
+        return {self._exchange.cohort[node].client: r.content for node, r in replies.items()}
+
+    def _require_threshold(self, stage: Stage, clients: int) -> None:
+        if clients < self._threshold:
+            raise RoundAborted(
+                f"{clients} clients finished the {stage} stage, "
+                f"fewer than the threshold of {self._threshold}"
+            )

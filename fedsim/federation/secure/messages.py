@@ -1,0 +1,42 @@
+"""The names and encodings that both ends of secure aggregation use."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import cast
+
+from flwr.app import ConfigRecord, RecordDict
+
+from fedsim.defenses.masking.participant import PublicKeys
+
+KEY = "secure-aggregation"
+"""The `ConfigRecord` with the stage and its settings."""
+PAYLOAD = "secure-aggregation.payload"
+"""The `ConfigRecord` with keys or shares, by client."""
+MASKED = "masked"
+"""The `ArrayRecord` with a masked upload, and its one array."""
+OUT_OF_RANGE = "out-of-range"
+"""Set in place of an upload by a client whose update would overflow."""
+
+
+class Stage(StrEnum):
+    """The four exchanges."""
+
+    ADVERTISE = "advertise"
+    SHARE = "share"
+    UPLOAD = "upload"
+    UNMASK = "unmask"
+
+
+def pack(by_client: Mapping[int, bytes]) -> ConfigRecord:
+    """Encode a payload."""
+    return ConfigRecord({str(client): value for client, value in by_client.items()})
+
+
+def unpack(content: RecordDict) -> dict[int, bytes]:
+    """Decode a message's payload."""
+    return {int(k): cast(bytes, value) for k, value in content.config_records[PAYLOAD].items()}
+
+
+def public_keys(content: RecordDict) -> dict[int, PublicKeys]:
+    """Decode a payload in which each client's two keys are joined."""
+    return {client: PublicKeys(both[:32], both[32:]) for client, both in unpack(content).items()}

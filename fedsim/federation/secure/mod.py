@@ -1,0 +1,82 @@
+"""The client's side: a mod that lets no update leave without its masks."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedsim.defenses.masking.fixed_point import FixedPoint, OutOfRange
+from fedsim.defenses.masking.participant import Participant, Refused
+from fedsim.federation.secure.messages import (
+    KEY,
+    MASKED,
+    OUT_OF_RANGE,
+    PAYLOAD,
+    Stage,
+    pack,
+    public_keys,
+    unpack,
+)
+from fedsim.update import flatten
+from fedsim.wire import arrays_in
+
+
+@dataclass(frozen=True)
+class MaskingMod:
+    """Answers the four stages. The threshold is the client's own, so a server cannot lower it."""
+
+    threshold: int
+    encoding: FixedPoint
+
+    def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
+        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+            return train(message, context)
+        if KEY not in message.content:
+            raise Refused("this client sends its update only under secure aggregation")
+        request = message.content.config_records[KEY]
+        stage = Stage(cast(str, request["stage"]))
+        participant = self._participant(stage, cast(int, request["round"]), context)
+        # Taken out for now, so that a stage which fails ends this client's round for good.
+        state = context.state.config_records[KEY]
+        state["participant"] = ""
+
+        match stage:
+            case Stage.ADVERTISE:
+                keys = b"".join(participant.advertise())
+                answer = RecordDict({PAYLOAD: pack({participant.client: keys})})
+            case Stage.SHARE:
+                answer = RecordDict(
+                    {PAYLOAD: pack(participant.share(public_keys(message.content)))}
+                )
+            case Stage.UPLOAD:
+                answer = self._upload(participant, message, train(message, context))
+            case Stage.UNMASK:
+                shares = participant.unmask(cast(list[int], request["survivors"]))
+                return Message(RecordDict({PAYLOAD: pack(shares)}), reply_to=message)
+        state["participant"] = participant.model_dump_json()
+        return Message(answer, reply_to=message)
+
+    def _participant(self, stage: Stage, server_round: int, context: Context) -> Participant:
+        state = context.state.config_records.get(KEY, ConfigRecord({"round": 0, "participant": ""}))
+        if stage is Stage.ADVERTISE:
+            # Two sums of one round over different survivors would reveal a client.
+            if server_round <= cast(int, state["round"]):
+                raise Refused(f"round {server_round} has been started before")
+            context.state[KEY] = ConfigRecord({"round": server_round})
+            client = int(context.node_config["partition-id"])
+            return Participant(client=client, threshold=self.threshold)
+        if server_round != state["round"] or not state["participant"]:
+            raise Refused(f"the {stage} stage is out of order")
+        return Participant.model_validate_json(cast(str, state["participant"]))
+
+    def _upload(self, participant: Participant, request: Message, trained: Message) -> RecordDict:
+        if trained.has_error():
+            raise RuntimeError(trained.error.reason)
+        share = cast(float, request.content.config_records[KEY]["share"])
+        try:
+            encoded = self.encoding.encode(flatten(arrays_in(trained)), share=share)
+        except OutOfRange as error:
+            return RecordDict({KEY: ConfigRecord({OUT_OF_RANGE: str(error)})})
+        masked = participant.mask(encoded, unpack(request.content))
+        return RecordDict({MASKED: ArrayRecord({MASKED: Array(masked)})})

@@ -1,0 +1,71 @@
+"""Everything that can be checked and loaded before a run writes or trains anything."""
+
+from dataclasses import dataclass
+
+import torch
+from flwr.serverapp.strategy import Strategy
+
+from fedsim.attacks.running import choose_attacks
+from fedsim.config import Config
+from fedsim.data.dataset import Dataset, label_names, load_records, share_out
+from fedsim.errors import InputError
+from fedsim.federation.defenses import Defenses, choose_defenses
+from fedsim.models.loading import load_model, pick_device
+from fedsim.models.model import Model
+from fedsim.seeds import derive_seed
+from fedsim.strategies.choosing import build_strategy, works_on_sum
+from fedsim.update import Layout
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that is ready to start. `config` has the final number of clients."""
+
+    config: Config
+    server_seed: int
+    device: torch.device
+    model: Model
+    layout: Layout
+    dataset: Dataset
+    strategy: Strategy
+    defenses: Defenses
+
+
+def prepare(config: Config) -> Plan:
+    """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
+    device = pick_device(config.device)
+    choose_attacks(config.attacks)
+    strategy = build_strategy(config.strategy)
+    records = load_records(config)
+    if config.data.client is not None and "count" not in config.clients.model_fields_set:
+        owners = len({record.client for record in records if record.text}) or 1
+        clients = config.clients.model_copy(update={"count": owners})
+        config = config.model_copy(update={"clients": clients})
+
+    _check_eavesdrop(config)
+    defenses = choose_defenses(config.public())
+    if defenses.protocol and not works_on_sum(type(strategy)):
+        raise InputError(
+            f"strategy: {type(strategy).__name__} needs each client's update, and secure "
+            "aggregation gives only their mean. Use fedavg, fedavgm, fedadam, fedadagrad or "
+            "fedyogi, or drop the defense. A strategy that needs only the mean can say so "
+            "with works_on_sum = True."
+        )
+
+    server_seed = derive_seed(config.seed, "server")
+    labels = label_names(config, records)
+    model = load_model(**dict(config.model), labels=labels, seed=derive_seed(server_seed, "head"))
+    layout = {name: tuple(p.shape) for name, p in model.trainable(config.clients.frozen).items()}
+    dataset = share_out(config, records, model)
+    if defenses.trainer:
+        for size in {len(shard.examples) for shard in dataset.shards}:
+            defenses.trainer.check_client(config.public(), records=size)
+    return Plan(config, server_seed, device, model, layout, dataset, strategy, defenses)
+
+
+def _check_eavesdrop(config: Config) -> None:
+    for key, last in (("rounds", config.rounds), ("clients", config.clients.count - 1)):
+        if (highest := max(getattr(config.eavesdrop, key) or [0])) > last:
+            raise InputError(
+                f"eavesdrop.{key}: names {highest}, but the last is {last}. Remove it."
+            )

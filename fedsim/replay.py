@@ -1,0 +1,110 @@
+"""Attacking again without training: a recorded round, or an update from another program."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.attacks.base import Hints, Observation
+from fedsim.attacks.running import AttackLike, attempt, choose_attacks
+from fedsim.config import Task
+from fedsim.errors import InputError
+from fedsim.guess import Finding
+from fedsim.models.alignment import align, unwrap
+from fedsim.models.loading import load_model, restore_model
+from fedsim.models.model import Model
+from fedsim.runs.folder import Run
+from fedsim.update import Arrays, read_arrays
+from fedsim.validation import validate
+
+
+class _FileHints(Hints):
+    task: Task | None = None
+
+
+def attack_run(
+    run: Run | str | os.PathLike[str], attack: AttackLike, *, server_round: int | None = None
+) -> Iterator[Finding]:
+    """Attack a run's kept uploads, reading only `server/` and writing nothing.
+
+    Args:
+        run: A run folder.
+        attack: A name, a `{"name": ..., option: ...}` mapping or an `Attack`.
+        server_round: One kept round. None means all of them.
+    """
+    run = run if isinstance(run, Run) else Run(run)
+    ((name, chosen),) = choose_attacks([attack]).items()
+    with run.reading():
+        config, kept = run.server.config(), run.server.kept_rounds()
+        if not kept or server_round not in (None, *kept):
+            raise InputError(
+                f"{run.path}: kept rounds: {', '.join(map(str, kept)) or 'none'}. "
+                "To attack another, run again with --set eavesdrop.keep=all."
+            )
+        for number in kept if server_round is None else [server_round]:
+            weights = run.server.kept_weights(number)
+            model = restore_model(run.server.architecture, task=config.model.task, weights=weights)
+            for upload in run.server.kept_uploads(number):
+                seen = Observation(
+                    model, _tensors(upload.update), upload.contributors, Hints.from_config(config)
+                )
+                yield attempt(
+                    name,
+                    chosen,
+                    seen,
+                    server_round=number,
+                    target=upload.target,
+                    masked=upload.masked,
+                )
+
+
+def attack_update(
+    model: str | os.PathLike[str],
+    update: str | os.PathLike[str],
+    attack: AttackLike,
+    *,
+    hints: Mapping[str, Any] | None = None,
+) -> Finding:
+    """Attack an update file.
+
+    Args:
+        model: The weights before training: `tiny`, a folder or a Hugging Face name.
+        update: Trained minus initial weights by parameter name, as safetensors or npz.
+        attack: A name, a `{"name": ..., option: ...}` mapping or an `Attack`.
+        hints: Any of `batch_size`, `lr`, `local_steps`, `dropout`, `optimizer` and `task`.
+    """
+    ((name, chosen),) = choose_attacks([attack]).items()
+    known = validate(_FileHints, hints or {})
+    arrays = unwrap(read_arrays(Path(update)))
+    loaded = _model_for(os.fspath(model), arrays, known.task)
+    try:
+        aligned = align(arrays, loaded)
+    except InputError as error:
+        raise error.within(update) from None
+    observation = Observation(loaded, _tensors(aligned), hints=known)
+    return attempt(name, chosen, observation, server_round=1, target=0)
+
+
+def _model_for(name: str, update: Arrays, task: Task | None) -> Model:
+    """Load the model with the head that the update was trained with."""
+    if task == "classification" or (task is None and "score.weight" in update):
+        head = update.get("score.weight")
+        labels = [str(n) for n in range(len(head))] if head is not None and head.ndim else None
+        return load_model(name, task="classification", labels=labels)
+    model = load_model(name)
+    head, embedding = update.get("lm_head.weight"), update.get(model.adapter.embedding)
+    if (
+        model.tied
+        and head is not None
+        and embedding is not None
+        and not np.array_equal(head, embedding)
+    ):
+        return load_model(name, tied=False)
+    return model
+
+
+def _tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

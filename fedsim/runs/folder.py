@@ -1,0 +1,151 @@
+"""The folder as a whole: its manifest and its scores."""
+
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Literal, Self
+
+from fedsim.errors import InputError
+from fedsim.files import append_lines, read_lines, write_text
+from fedsim.guess import Frozen, Target
+from fedsim.runs.private_files import PrivateFiles
+from fedsim.runs.server_files import ServerFiles
+
+FORMAT_VERSION = 1
+_PACKAGES = ("fedsim", "flwr", "torch", "transformers", "opacus", "numpy", "cryptography")
+
+
+class Score(Frozen):
+    """One figure.
+
+    Attributes:
+        round: The round; 0 is the untrained model.
+        attack: None for `perplexity`, `accuracy` and `epsilon`.
+        target: A client, or `"sum"` for a secure sum and for the global model.
+        metric: What is measured.
+        value: The figure.
+        baseline: The figure of a guess, or a model, that knew nothing. None for `epsilon`.
+    """
+
+    round: int
+    attack: str | None
+    target: Target
+    metric: str
+    value: float
+    baseline: float | None
+
+
+class _Versioned(Frozen):
+    format_version: int
+
+
+class Manifest(_Versioned):
+    """What a run was made with, and how it ended."""
+
+    status: Literal["running", "completed", "failed"]
+    error: str = ""
+    started: str
+    versions: dict[str, str]
+    data_sha256: str
+    initial_model_sha256: str
+    final_model_sha256: str | None = None
+
+
+class Run:
+    """A run folder.
+
+    Attributes:
+        path: The folder.
+        report: Its HTML report.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """Open a run folder, or raise `InputError`."""
+        self.path = Path(path)
+        self.report = self.path / "report.html"
+        self.server = ServerFiles(self.path)
+        self.private = PrivateFiles(self.path)
+        manifest = self.path / "manifest.json"
+        if not manifest.is_file():
+            inside = sorted(found.parent for found in self.path.glob("*/manifest.json"))
+            fix = f"Did you mean {inside[0]}?" if inside else "Give a folder that a run wrote."
+            raise InputError(f"{self.path}: not a run folder, as it has no manifest.json. {fix}")
+        with self.reading():
+            written = _Versioned.model_validate_json(manifest.read_bytes()).format_version
+        if written > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path}: has format {written}, and this fedsim reads up to "
+                f"{FORMAT_VERSION}. Upgrade fedsim."
+            )
+
+    @classmethod
+    def create(cls, path: Path, *, data_sha256: str, model_sha256: str) -> Self:
+        """Start a run in a new or empty folder."""
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            status="running",
+            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            versions={"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+            data_sha256=data_sha256,
+            initial_model_sha256=model_sha256,
+        )
+        require_unused(path)
+        try:
+            (path / "server").mkdir(parents=True)  # fails if another run got here first
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Choose another --out.") from None
+        write_text(path / "manifest.json", manifest.model_dump_json(indent=2))
+        return cls(path)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest as it is now."""
+        with self.reading():
+            return Manifest.model_validate_json((self.path / "manifest.json").read_bytes())
+
+    @property
+    def scores(self) -> list[Score]:
+        """Every figure so far."""
+        with self.reading():
+            return list(map(Score.model_validate_json, read_lines(self.path / "scores.jsonl")))
+
+    def add_scores(self, scores: Iterable[Score]) -> None:
+        """Append to `scores.jsonl`."""
+        append_lines(self.path / "scores.jsonl", [score.model_dump_json() for score in scores])
+
+    def finish(self, *, model_sha256: str | None = None, error: str = "") -> None:
+        """Mark the run completed, or failed if there is an error."""
+        status = "failed" if error else "completed"
+        changes = {"status": status, "error": error, "final_model_sha256": model_sha256}
+        manifest = self.manifest.model_copy(update=changes)
+        write_text(self.path / "manifest.json", manifest.model_dump_json(indent=2))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turn a missing or damaged file into an `InputError`."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"{self.path}: a file is missing or damaged ({cause}). Restore it, or run again."
+            ) from error
+
+
+def require_unused(path: Path) -> None:
+    """Refuse a path that holds anything."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path}: already exists, and is never overwritten. Choose another --out.")
+
+
+def fresh_path(name: str) -> Path:
+    """Return an unused path under `runs/`, such as `runs/leak-2`."""
+    paths = (Path("runs") / f"{name}-{number}" for number in count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,57 @@
+"""`private/`: the full config, the held-out records, and each client's ledger."""
+
+from pathlib import Path
+
+from fedsim.config import Config
+from fedsim.files import write_text
+from fedsim.guess import Frozen
+from fedsim.ledger import Ledger, Truth
+
+
+class DataSummary(Frozen):
+    """The data as it was shared out.
+
+    Attributes:
+        records: Each client's number of records.
+        too_short: Records left out because they give the model nothing to predict.
+        cut: Records shortened to `data.max_tokens`.
+        held_out: Records that no client had. A guess that knows nothing is drawn from them.
+        majority: For a classifier, the held-out accuracy of always naming the commonest class.
+    """
+
+    records: tuple[int, ...]
+    too_short: int
+    cut: int
+    held_out: tuple[Truth, ...]
+    majority: float | None = None
+
+
+class PrivateFiles:
+    """Writes and reads `private/`, which a user may delete before sharing a run."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "private"
+
+    def write(self, config: Config, data: DataSummary) -> None:
+        """Store the config and the data summary."""
+        write_text(self._folder / "config.json", config.model_dump_json(indent=2))
+        write_text(self._folder / "data.json", data.model_dump_json())
+
+    def data(self) -> DataSummary | None:
+        """Return the data summary, or None if the folder is gone."""
+        path = self._folder / "data.json"
+        return DataSummary.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def ledger(self, client: int) -> Ledger:
+        """Return one client's ledger."""
+        return Ledger(self._folder / f"client-{client}")
+
+    def truths(self, server_round: int, clients: tuple[int, ...]) -> list[tuple[int, Truth]]:
+        """Return what these clients trained on in a round, each record with its owner."""
+        return [
+            (client, truth)
+            for client in clients
+            for entry in self.ledger(client).entries()
+            if entry.round == server_round
+            for truth in entry.records
+        ]

@@ -1,0 +1,114 @@
+"""`server/`: everything that the server knew, and nothing else."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedsim.config import PublicConfig
+from fedsim.files import append_lines, read_lines, write_text
+from fedsim.guess import Finding, Frozen, Target
+from fedsim.update import Arrays, Upload, read_arrays, write_arrays
+
+
+class RoundLog(Frozen):
+    """What happened in a round. Round 0 is the untrained model.
+
+    Attributes:
+        round: The round.
+        cohort: The clients sampled.
+        contributors: Those whose updates counted.
+        dropped: Why each of the others is missing.
+        aborted: Why the round was given up, if it was.
+        utility: The held-out `perplexity` or `accuracy` after the round.
+        received_bytes: The size of all replies.
+        seconds: Wall time, attacks included.
+    """
+
+    round: int
+    cohort: tuple[int, ...] = ()
+    contributors: tuple[int, ...] = ()
+    dropped: dict[int, str] = {}
+    aborted: str = ""
+    utility: dict[str, float] = {}
+    received_bytes: int = 0
+    seconds: float = 0.0
+
+
+class _KeptUpload(Frozen):
+    target: Target
+    contributors: tuple[int, ...]
+    masked: bool
+
+
+class ServerFiles:
+    """Writes and reads `server/`."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "server"
+        self.architecture = self._folder / "architecture"
+
+    def write_settings(self, config: PublicConfig, claims: dict[str, str]) -> None:
+        """Store the public config, and each defense's claim, so a report needs no plug-in."""
+        write_text(self._folder / "config.json", config.model_dump_json(indent=2))
+        write_text(self._folder / "claims.json", json.dumps(claims, indent=2))
+
+    def config(self) -> PublicConfig:
+        """Return the public config."""
+        return PublicConfig.model_validate_json((self._folder / "config.json").read_bytes())
+
+    def claims(self) -> dict[str, str]:
+        """Return what each defense guarantees, by its name."""
+        return json.loads((self._folder / "claims.json").read_bytes())
+
+    def add_round(self, log: RoundLog) -> None:
+        """Note a finished round."""
+        append_lines(self._folder / "events.jsonl", [log.model_dump_json()])
+
+    def rounds(self) -> list[RoundLog]:
+        """Return the finished rounds, from 0."""
+        return list(map(RoundLog.model_validate_json, read_lines(self._folder / "events.jsonl")))
+
+    def add_finding(self, finding: Finding) -> None:
+        """Store an attack's guess."""
+        append_lines(self._guesses(finding.round), [finding.model_dump_json()])
+
+    def findings(self, server_round: int) -> list[Finding]:
+        """Return a round's guesses."""
+        return list(map(Finding.model_validate_json, read_lines(self._guesses(server_round))))
+
+    def keep(self, server_round: int, weights: Arrays, upload: Upload) -> None:
+        """Store an upload, with the weights that the clients started from."""
+        folder = self._updates(server_round)
+        if not (folder / "weights.safetensors").exists():
+            write_arrays(folder / "weights.safetensors", weights)
+        write_arrays(_upload_path(folder, upload.target), upload.update)
+        entry = _KeptUpload(
+            target=upload.target, contributors=upload.contributors, masked=upload.masked
+        )
+        append_lines(folder / "uploads.jsonl", [entry.model_dump_json()])
+
+    def kept_rounds(self) -> list[int]:
+        """Return the rounds whose uploads were stored."""
+        indexes = self._folder.glob("updates/round-*/uploads.jsonl")
+        return sorted(int(path.parent.name.removeprefix("round-")) for path in indexes)
+
+    def kept_weights(self, server_round: int) -> Arrays:
+        """Return θ as it was at the start of a kept round."""
+        return read_arrays(self._updates(server_round) / "weights.safetensors")
+
+    def kept_uploads(self, server_round: int) -> Iterator[Upload]:
+        """Yield a kept round's uploads, one in memory at a time."""
+        folder = self._updates(server_round)
+        for entry in map(_KeptUpload.model_validate_json, read_lines(folder / "uploads.jsonl")):
+            update = read_arrays(_upload_path(folder, entry.target))
+            yield Upload(entry.target, entry.contributors, update, entry.masked)
+
+    def _guesses(self, server_round: int) -> Path:
+        return self._folder / "guesses" / f"round-{server_round:04}.jsonl"
+
+    def _updates(self, server_round: int) -> Path:
+        return self._folder / "updates" / f"round-{server_round:04}"
+
+
+def _upload_path(folder: Path, target: Target) -> Path:
+    return folder / ("sum.safetensors" if target == "sum" else f"client-{target}.safetensors")

@@ -1,0 +1,1 @@
+"""Truth against guesses. Only this package sees both."""

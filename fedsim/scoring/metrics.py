@@ -1,0 +1,102 @@
+"""How close a guess is, from 0 to 1. ROUGE (Lin, 2004) is the F-measure over lowercased words."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from scipy.optimize import linear_sum_assignment
+
+WORD = re.compile(r"\w+")
+SENTENCE_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL")
+
+
+class Text(Protocol):
+    """A true or a guessed record."""
+
+    @property
+    def ids(self) -> tuple[int, ...]: ...
+
+    @property
+    def text(self) -> str: ...
+
+
+def token_metrics(truth: Collection[int], guess: Collection[int]) -> dict[str, float]:
+    """Compare two sets of token ids."""
+    truth, guess = set(truth), set(guess)
+    hits = len(truth & guess)
+    return {
+        "token_precision": hits / len(guess) if hits else 0.0,
+        "token_recall": hits / len(truth) if hits else 0.0,
+        "token_f1": _f_measure(hits, len(truth), len(guess)),
+    }
+
+
+def sentence_metrics(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[str, float]:
+    """Average over one-to-one pairs. A truth or a guess that is left over counts as 0."""
+    pairs = [_compare(truths[t], guesses[g]) for t, g in pair_up(truths, guesses).items()]
+    slots = max(len(truths), len(guesses), 1)
+    return {metric: sum(pair[metric] for pair in pairs) / slots for metric in SENTENCE_METRICS}
+
+
+def pair_up(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[int, int]:
+    """Match truths to guesses by index: exact matches first, then the most shared words."""
+    if not truths or not guesses:
+        return {}
+    guessed = [words(guess.text) for guess in guesses]
+    likeness = []
+    for truth in truths:
+        true = words(truth.text)
+        likeness.append(
+            [
+                5.0 if truth.ids == guess.ids else _rouge(true, other, 1) + _rouge(true, other, 2)
+                for guess, other in zip(guesses, guessed, strict=True)
+            ]
+        )
+    rows, columns = linear_sum_assignment(likeness, maximize=True)
+    return dict(zip(rows.tolist(), columns.tolist(), strict=True))
+
+
+def words(text: str) -> list[str]:
+    """Return a text's words, in any script, lowercased."""
+    return [word.casefold() for word in WORD.findall(text)]
+
+
+def common_subsequence(first: Sequence[str], second: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the index pairs of a longest common subsequence."""
+    longest = [[0] * (len(second) + 1) for _ in range(len(first) + 1)]  # of the two suffixes
+    for i in reversed(range(len(first))):
+        for j in reversed(range(len(second))):
+            matched = longest[i + 1][j + 1] + 1 if first[i] == second[j] else 0
+            longest[i][j] = max(matched, longest[i + 1][j], longest[i][j + 1])
+    pairs, i, j = [], 0, 0
+    while longest[i][j]:
+        if first[i] == second[j]:
+            pairs.append((i, j))
+            i, j = i + 1, j + 1
+        elif longest[i + 1][j] >= longest[i][j + 1]:
+            i += 1
+        else:
+            j += 1
+    return pairs
+
+
+def _compare(truth: Text, guess: Text) -> dict[str, float]:
+    if truth.ids == guess.ids:  # even if it is too short to have words or word pairs
+        return dict.fromkeys(SENTENCE_METRICS, 1.0)
+    true, other = words(truth.text), words(guess.text)
+    return {
+        "exact_match": 0.0,
+        "rouge1": _rouge(true, other, 1),
+        "rouge2": _rouge(true, other, 2),
+        "rougeL": _f_measure(len(common_subsequence(true, other)), len(true), len(other)),
+    }
+
+
+def _rouge(first: list[str], second: list[str], n: int) -> float:
+    a, b = (Counter(tuple(w[i : i + n]) for i in range(len(w) - n + 1)) for w in (first, second))
+    return _f_measure((a & b).total(), a.total(), b.total())
+
+
+def _f_measure(shared: int, first: int, second: int) -> float:
+    return 2 * shared / (first + second) if shared else 0.0

@@ -1,0 +1,93 @@
+"""Joining the server's guesses with the clients' ledgers, after the fact."""
+
+import random
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from fedsim.guess import Finding, Guess, Sentence
+from fedsim.ledger import Truth
+from fedsim.runs.folder import Run, Score
+from fedsim.runs.server_files import RoundLog
+from fedsim.scoring.metrics import sentence_metrics, token_metrics
+
+_BASELINE_DRAWS = 5
+
+
+def score_round(run: Run, log: RoundLog) -> list[Score]:
+    """Return a finished round's utility, its clients' ε, and the score of every guess."""
+    scores = [*_utility(run, log), *_privacy(run, log)]
+    for finding in run.server.findings(log.round):
+        scores += score_finding(run, finding)
+    return scores
+
+
+def score_finding(run: Run, finding: Finding) -> list[Score]:
+    """Score a guess beside a blind one: as many held-out records as the batch had.
+
+    There is no score if the attack could not apply, if the batch was empty, or if `private/` is
+    gone.
+    """
+    data = run.private.data()
+    truths = [truth for _, truth in run.private.truths(finding.round, finding.contributors)]
+    if finding.guess is None or data is None or not truths:
+        return []
+    generator = random.Random(0)
+    size = min(len(truths), len(data.held_out))
+    draws = (generator.sample(data.held_out, size) for _ in range(_BASELINE_DRAWS))
+    blind = [_metrics(truths, _as_guess(records)) for records in draws]
+    return [
+        Score(
+            round=finding.round,
+            attack=finding.attack,
+            target=finding.target,
+            metric=metric,
+            value=value,
+            baseline=fmean(draw[metric] for draw in blind),
+        )
+        for metric, value in _metrics(truths, finding.guess).items()
+    ]
+
+
+def _as_guess(records: Sequence[Truth]) -> Guess:
+    return Guess(
+        tokens=tuple({token for record in records for token in record.ids}),
+        sequences=tuple(Sentence(ids=record.ids, text=record.text) for record in records),
+    )
+
+
+def _metrics(truths: Sequence[Truth], guess: Guess) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    if guess.tokens is not None:
+        metrics |= token_metrics({token for truth in truths for token in truth.ids}, guess.tokens)
+    if guess.sequences is not None:
+        metrics |= sentence_metrics(truths, guess.sequences)
+    return metrics
+
+
+def _utility(run: Run, log: RoundLog) -> Iterator[Score]:
+    data, untrained = run.private.data(), run.server.rounds()[0].utility
+    for metric, value in log.utility.items():
+        baseline = data.majority if data and metric == "accuracy" else untrained[metric]
+        yield Score(
+            round=log.round,
+            attack=None,
+            target="sum",
+            metric=metric,
+            value=value,
+            baseline=baseline,
+        )
+
+
+def _privacy(run: Run, log: RoundLog) -> Iterator[Score]:
+    """Yield what each client has spent so far, whether or not it was in this round."""
+    for client in range(run.server.config().clients.count):
+        entries = run.private.ledger(client).entries()
+        if spent := [e.guarantee for e in entries if e.guarantee and e.round <= log.round]:
+            yield Score(
+                round=log.round,
+                attack=None,
+                target=client,
+                metric="epsilon",
+                value=spent[-1].epsilon,
+                baseline=None,
+            )

@@ -1,0 +1,65 @@
+"""Building a Flower strategy from a config. Its constructor's arguments are its options."""
+
+import inspect
+from typing import Any
+
+from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Strategy
+from pydantic import ConfigDict, create_model
+
+from fedsim import plugins
+from fedsim.config import Choice, Settings
+from fedsim.errors import InputError
+from fedsim.validation import validate
+
+# fedsim samples the cohort itself, so a strategy takes every node that it is shown.
+_SAMPLING = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
+_NOT_OPTIONS = {
+    *_SAMPLING,
+    *("fraction_evaluate", "min_evaluate_nodes", "train_metrics_aggr_fn"),
+    *("evaluate_metrics_aggr_fn", "weighted_by_key", "arrayrecord_key", "configrecord_key"),
+}
+_NEED_ONLY_THE_MEAN = {FedAvg, FedAvgM, FedAdam, FedAdagrad, FedYogi}
+
+
+class _Options(Settings):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+
+def build_strategy(choice: Choice) -> Strategy:
+    """Return the chosen strategy, with its options checked against its constructor."""
+    kind = plugins.find("strategies", choice.name, Strategy)  # type: ignore[type-abstract]
+    options = validate(options_of(kind), choice.options, under="strategy")
+    try:
+        strategy = kind(**{name: getattr(options, name) for name in options.model_fields_set})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"strategy: {kind.__name__} refuses its options. {error}") from error
+    if isinstance(strategy, FedAvg):
+        vars(strategy).update(_SAMPLING)
+    return strategy
+
+
+def options_of(kind: type[Strategy]) -> type[Settings]:
+    """Return a strategy's options, following `**kwargs` up to its parents."""
+    fields: dict[str, Any] = {}
+    for ancestor in kind.__mro__[:-1]:
+        if "__init__" not in vars(ancestor):
+            continue
+        _, *parameters = inspect.signature(
+            vars(ancestor)["__init__"], eval_str=True
+        ).parameters.values()
+        for p in parameters:
+            if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in _NOT_OPTIONS:
+                annotation = Any if p.annotation is p.empty else p.annotation
+                fields.setdefault(p.name, (annotation, ... if p.default is p.empty else p.default))
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return create_model(kind.__name__, __base__=_Options, **fields)
+
+
+def works_on_sum(kind: type[Strategy]) -> bool:
+    """Whether a strategy needs only the mean update.
+
+    This is never inherited: FedMedian subclasses FedAvg, and given one reply it would silently
+    return the mean. Another class opts in by setting `works_on_sum = True`.
+    """
+    return kind in _NEED_ONLY_THE_MEAN or vars(kind).get("works_on_sum") is True

@@ -1,0 +1,125 @@
+"""A strategy that trains exactly like the one it wraps, and reads what passes through it."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedsim.attacks.base import Hints, Observation
+from fedsim.attacks.running import AttackLike, attempt, choose_attacks
+from fedsim.guess import Finding
+from fedsim.models.alignment import align
+from fedsim.models.loading import clone
+from fedsim.models.model import Model
+from fedsim.update import Arrays, Upload
+from fedsim.wire import arrays_in, from_record
+
+
+class Eavesdropper(Strategy):
+    """Wraps a Flower strategy and attacks the clients' replies, without changing any result.
+
+    Attributes:
+        findings: Every attempt so far, in order.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        *,
+        model: Model,
+        attacks: Iterable[AttackLike] = ("sequences",),
+        rounds: Collection[int] | None = None,
+        clients: Collection[int] | None = None,
+        hints: Hints | None = None,
+        on_upload: Callable[[int, Arrays, Upload], None] | None = None,
+        on_finding: Callable[[Finding], None] | None = None,
+    ) -> None:
+        """
+        Args:
+            strategy: The strategy that does the training.
+            model: The architecture and tokenizer. It is copied, and its weights are replaced.
+            attacks: Names, `{"name": ..., option: ...}` mappings or `Attack` objects.
+            rounds: The rounds to attack, from 1. None means all.
+            clients: The clients to attack. None means all.
+            hints: Training settings that the server knows.
+            on_upload: Called with the round, its weights and each upload chosen for attack.
+            on_finding: Called as soon as each attack ends.
+        """
+        self.strategy = strategy
+        self.findings: list[Finding] = []
+        self._model = clone(model)
+        self._model.network.eval()
+        self._attacks = choose_attacks(attacks)
+        self._rounds, self._clients = rounds, clients
+        self._hints = hints or Hints()
+        self._on_upload, self._on_finding = on_upload, on_finding
+        self._round = 0
+        self._weights: Arrays | None = None  # set in the rounds to attack
+        self._tapped = False
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        chosen = self._rounds is None or server_round in self._rounds
+        self._round, self._tapped = server_round, False
+        self._weights = align(from_record(arrays), self._model) if chosen else None
+        return self.strategy.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = list(replies)
+        # Before the strategy sees them: some strategies empty the replies.
+        if self._weights is not None and not self._tapped:
+            for reply in replies:
+                if reply.has_content():
+                    trained = align(arrays_in(reply), self._model)
+                    update = {
+                        k: trained[k] - self._weights[k] for k in trained.keys() & self._weights
+                    }
+                    node = reply.metadata.src_node_id
+                    self.overhear(Upload(node, (node,), update))
+        return self.strategy.aggregate_train(server_round, replies)
+
+    def overhear(self, upload: Upload) -> None:
+        """Attack an upload of the current round.
+
+        A grid that changes the replies, as secure aggregation does, calls this with what really
+        arrived. The round's replies are then left alone.
+        """
+        self._tapped = True
+        wanted = self._clients is None or upload.target in (*self._clients, "sum")
+        if self._weights is None or not wanted:
+            return
+        if self._on_upload:
+            self._on_upload(self._round, self._weights, upload)
+        self._model.set_weights(self._weights)
+        update = {name: torch.tensor(array) for name, array in upload.update.items()}
+        observation = Observation(self._model, update, upload.contributors, self._hints)
+        for name, attack in self._attacks.items():
+            finding = attempt(
+                name,
+                attack,
+                observation,
+                server_round=self._round,
+                target=upload.target,
+                masked=upload.masked,
+            )
+            self.findings.append(finding)
+            if self._on_finding:
+                self._on_finding(finding)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self.strategy.aggregate_evaluate(server_round, replies)
+
+    def summary(self) -> None:
+        self.strategy.summary()
