@@ -1,0 +1,34 @@
+"""The `fedsim` command. Commands import what they need when run, so that `--help` is instant."""
+
+import io
+import sys
+
+import typer
+
+from fedsim.cli import attack, demo, epsilon, listing, report, run
+from fedsim.errors import InputError, RunError
+from fedsim.text import printable
+
+app = typer.Typer(
+    help="See what federated learning leaks, what stops it, and what that costs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(run.run)
+app.command()(attack.attack)
+app.command()(report.report)
+app.command()(epsilon.epsilon)
+app.command("list")(listing.list_plugins)
+
+
+def main() -> None:
+    """Run a command. The status is 0 if done, 1 if a run failed, and 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy code page has no ε
+    try:
+        app()
+    except (InputError, RunError, OSError) as error:
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

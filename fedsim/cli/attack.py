@@ -1,0 +1,141 @@
+"""`fedsim attack`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedsim.cli.options import Json
+from fedsim.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsim.guess import Finding
+
+
+def attack(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[RUN_DIR]", help="A run whose updates were kept.")
+    ] = None,
+    name: Annotated[str, typer.Option("--attack", help="A name, or FILE.py:CLASS.")] = "sequences",
+    model: Annotated[str | None, typer.Option(help="The model before the update.")] = None,
+    update: Annotated[
+        Path | None, typer.Option(help="Trained minus initial weights, as safetensors or npz.")
+    ] = None,
+    server_round: Annotated[int | None, typer.Option("--round", help="One kept round.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="attack.OPTION, or a hint about --update: batch_size, lr, local_steps, dropout, "
+            "optimizer or task.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Attack a recorded round again, or an update from any framework."""
+    from fedsim.config_file import apply_overrides
+
+    hints = apply_overrides({}, settings or ())
+    options = hints.pop("attack", {})
+    if not isinstance(options, dict):
+        raise InputError("--set attack: name an option, as in attack.tolerance=20.")
+    choice = options | {"name": name}
+    if folder and not (model or update):
+        if hints:
+            raise InputError(f"--set {next(iter(hints))}: a run knows its settings. Remove it.")
+        _attack_run(folder, choice, server_round, as_json=as_json)
+    elif model and update and not folder and server_round is None:
+        _attack_file(model, update, choice, hints, as_json=as_json)
+    else:
+        raise InputError("Give either a run folder, or both --model and --update without --round.")
+
+
+def _attack_run(
+    folder: Path, choice: dict[str, Any], server_round: int | None, *, as_json: bool
+) -> None:
+    from fedsim.cli import terminal
+    from fedsim.report.sentences import pairs
+    from fedsim.report.summary import leaks
+    from fedsim.runs.folder import Run
+    from fedsim.scoring.scorer import score_finding
+
+    run = Run(folder)
+    from fedsim.replay import attack_run
+
+    findings = attack_run(run, choice, server_round=server_round)
+    if as_json:
+        with redirect_stdout(sys.stderr):  # a plug-in may print
+            done = list(findings)
+        each = [
+            {"round": f.round, "target": f.target, "masked": f.masked} | _as_json([f]) for f in done
+        ]
+        print(json.dumps(_as_json(done) | {"targets": each}))
+        return
+    for finding in findings:
+        whose = "the sum" if finding.target == "sum" else f"client {finding.target}"
+        terminal.say(f"Round {finding.round}, {whose}{' (masked)' * finding.masked}", "bold")
+        with run.reading():
+            scores = score_finding(run, finding)
+        if not scores:
+            _show_guess(finding)
+        else:
+            terminal.show_leaks(leaks([finding], scores))
+            if finding.guess and finding.guess.sequences:
+                terminal.show_pairs(pairs(run, finding))
+        terminal.say()
+
+
+def _attack_file(
+    model: str, update: Path, choice: dict[str, Any], hints: dict[str, Any], *, as_json: bool
+) -> None:
+    from fedsim.replay import attack_update
+
+    with redirect_stdout(sys.stderr):
+        finding = attack_update(model, update, choice, hints=hints)
+    if finding.guess is None:
+        raise InputError(
+            f"{finding.attack} cannot apply: {finding.skipped}. Choose another attack."
+        )
+    if as_json:
+        print(json.dumps(_as_json([finding])))
+    else:
+        _show_guess(finding)
+
+
+def _as_json(findings: list[Finding]) -> dict[str, Any]:
+    guesses = [finding.guess for finding in findings if finding.guess]
+    notes = [f.guess.note if f.guess else f"Cannot apply: {f.skipped}." for f in findings]
+    return {
+        "tokens": sorted({token for guess in guesses for token in guess.tokens or ()}),
+        "sequences": [s.model_dump() for guess in guesses for s in guess.sequences or ()],
+        "cpu_seconds": sum(finding.cpu_seconds for finding in findings),
+        "note": " ".join(dict.fromkeys(filter(None, notes))),
+    }
+
+
+def _show_guess(finding: Finding) -> None:
+    from fedsim.cli.terminal import say
+    from fedsim.report.formats import count
+
+    if (guess := finding.guess) is None:
+        say(f"Cannot apply: {finding.skipped}. That says nothing about privacy.")
+        return
+    for sentence in guess.sequences or ():
+        say(f"{'verified  ' if sentence.verified else 'unverified'}  {sentence.text}")
+    if guess.tokens and not guess.sequences:
+        say(" ".join(map(repr, finding.token_texts)))
+    found = [
+        count(len(items), noun)
+        for items, noun in ((guess.sequences, "sentence"), (guess.tokens, "token"))
+        if items is not None
+    ]
+    total = " and ".join(found) or "nothing"
+    say(f"Found {total} in {finding.cpu_seconds:.1f} CPU s. {guess.note}", "dim")
+    if finding.granted:
+        say(f"The attack was granted: {'; '.join(finding.granted)}.", "dim")

@@ -1,0 +1,94 @@
+"""`fedsim demo`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedsim.cli.options import Out
+
+if TYPE_CHECKING:
+    from fedsim.report.summary import Summary
+
+_ACTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "no-defense": ("No defense: each client sends its update as it is", {}),
+    "dp-sgd": (
+        "DP-SGD: each client clips its gradients and adds noise",
+        {"dp_sgd": {"epsilon": 8}},
+    ),
+    "secure-aggregation": (
+        "Secure aggregation: the server gets masked uploads, and their sum",
+        {"secure_aggregation": {"threshold": 2}},
+    ),
+}
+_SENTENCES_SHOWN = 4
+
+
+def demo(
+    model: Annotated[
+        str, typer.Option(help="tiny, a folder, or a GPT-2 model on the Hugging Face hub.")
+    ] = "tiny",
+    text: Annotated[
+        list[str] | None, typer.Option(help="Your own sentence, for client 0 to train on.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Attack the same clients with no defense, with DP-SGD and with secure aggregation."""
+    from fedsim.cli import terminal
+    from fedsim.errors import InputError
+    from fedsim.report.summary import Summary
+    from fedsim.runs.folder import fresh_path, require_unused
+
+    out = out or fresh_path("demo")
+    require_unused(out)
+    terminal.say("Three clients train a language model on private messages. They send only")
+    terminal.say("weight updates. What can the server read?")
+    summaries = []
+    for name, (heading, defenses) in _ACTS.items():
+        terminal.say()
+        terminal.say(heading, "bold underline")
+        config = {
+            "model": {"name": model},
+            # 24 records each, so that three rounds make one epoch.
+            "data": {"max_records": 120, "held_out": 0.4, "max_tokens": 128, "plant": text or []},
+            "defenses": defenses,
+            "attacks": ["embedding_tokens", "sequences"],
+        }
+        progress = terminal.Progress(brief=True)
+        try:
+            with progress.waiting():
+                from fedsim.experiment import run
+
+                summaries.append(Summary.of(run(config, out=out / name, on_round=progress)))
+        except InputError as error:
+            message = (
+                str(error).replace("model.name:", "--model:").replace("data.plant:", "--text:")
+            )
+            raise InputError(message.replace(" (data.max_tokens)", "")) from None
+        _show_sentences(summaries[-1], own=text or [])
+        terminal.show_verdict(summaries[-1])
+
+    from fedsim.report.page import write_report
+
+    write_report([summary.run for summary in summaries], out / "report.html")
+    terminal.say()
+    terminal.show_comparison(summaries)
+    terminal.say_path("Report", out / "report.html")
+
+
+def _show_sentences(summary: Summary, *, own: list[str]) -> None:
+    """Show a few sentences, the user's own first."""
+    from fedsim.cli import terminal
+    from fedsim.report.sentences import pairs
+    from fedsim.text import printable
+
+    findings = terminal.sentence_findings(summary)
+    rows = [pair for finding in findings for pair in pairs(summary.run, finding) if pair.truth]
+    by_text = {"".join(piece for piece, _ in row.truth): row for row in rows}
+    mine = [by_text.pop(text) for text in map(printable, own) if text in by_text]
+    terminal.say()
+    terminal.show_pairs([*mine, *by_text.values()][: max(_SENTENCES_SHOWN, len(mine))])
+    terminal.say()
+    if len(mine) < len(set(own)):
+        terminal.say("Not all of your sentences were drawn for training in these rounds.", "dim")

@@ -1,0 +1,38 @@
+"""`fedsim run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.cli.options import Out
+
+
+def run(
+    config: Annotated[Path, typer.Argument(help="A YAML file, such as configs/leak.yaml.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting: clients.lr=0.01."),
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Run one experiment."""
+    from fedsim.cli import terminal
+    from fedsim.config_file import load_config
+    from fedsim.errors import RunError
+    from fedsim.report.summary import Summary
+
+    load_config(config, overrides or ())  # a typo should not have to wait for torch
+    progress = terminal.Progress()
+    try:
+        with progress.waiting():
+            from fedsim import experiment
+
+            done = experiment.run(config, overrides=overrides or (), out=out, on_round=progress)
+    except (RunError, KeyboardInterrupt):
+        if progress.run:
+            terminal.say_path("The finished rounds are in", progress.run.path)
+        raise
+    terminal.say()
+    terminal.show_verdict(Summary.of(done))
+    terminal.say_path("Report", done.report)

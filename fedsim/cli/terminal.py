@@ -1,0 +1,166 @@
+"""Results in the terminal. All text goes through `Text`, so none of it is read as markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.status import Status
+from rich.table import Table
+from rich.text import Text
+
+from fedsim.guess import Finding
+from fedsim.report import formats
+from fedsim.report.sentences import Marked, Pair, pairs
+from fedsim.report.summary import Leak, Summary, defense_title
+from fedsim.report.verdict import judge
+from fedsim.runs.folder import Run
+from fedsim.text import printable
+
+_TONES = {"leak": "red", "partial": "yellow", "bounded": "blue", "unknown": "default"}
+_SENTENCES_A_ROUND = 3
+
+
+def say(text: str = "", style: str = "") -> None:
+    """Print one line."""
+    Console().print(Text(printable(text), style))
+
+
+def say_path(label: str, path: Path) -> None:
+    """Print a path unbroken, so that it can be copied."""
+    Console().print(Text(printable(f"{label}: {path}")), soft_wrap=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """Print a table."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for header in headers:
+        grid.add_column(Text(header), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    Console().print(grid)
+
+
+def show_leaks(leaks: Sequence[Leak]) -> None:
+    """Print attacks' scores beside their baselines."""
+    metrics = formats.SHOWN_METRICS
+    rows = [
+        [leak.attack, leak.view, *(formats.beside_baseline(leak.figures.get(m)) for m in metrics)]
+        for leak in leaks
+        if leak.figures
+    ]
+    if rows:
+        table(["Attack", "On", *metrics.values()], rows)
+    notes = [f"{k.attack} was granted: {'; '.join(k.granted)}." for k in leaks if k.granted]
+    notes += [
+        f"{k.attack}: {text}" for k in leaks if k.view != "masked uploads" for text in k.remarks
+    ]
+    for note in dict.fromkeys(notes):
+        say(f" {note}", "dim")
+
+
+def show_pairs(rows: Sequence[Pair]) -> None:
+    """Print truths beside guesses."""
+    nothing = Text("nothing", "dim")
+    cells = [(_text(row.truth), _text(row.guess) if row.guess else nothing) for row in rows]
+    if cells:
+        table(["The client trained on", "The server read"], cells)
+
+
+def show_verdict(summary: Summary) -> None:
+    """Print the verdict."""
+    verdict = judge(summary)
+    say(verdict.headline, f"bold {_TONES[verdict.level]}")
+    for detail in verdict.details:
+        say(detail)
+
+
+def show_comparison(summaries: Sequence[Summary]) -> None:
+    """Print what each run leaked and what it learned."""
+    rows = []
+    for summary in summaries:
+        values = [formats.utility(v, summary.utility_metric) for v in summary.utility.values()]
+        rows.append(
+            [
+                summary.title,
+                *(formats.beside_baseline(summary.overall(m)) for m in ("exact_match", "token_f1")),
+                f"{values[0]} → {values[-1]}" if values else "–",
+                formats.epsilon(max(summary.epsilon.values(), default=None)),
+            ]
+        )
+    metrics = " or ".join(dict.fromkeys(summary.utility_metric for summary in summaries))
+    table(["", "Exact", "Token F1", metrics.capitalize(), "ε"], rows)
+    say(" In brackets: a blind guess.", "dim")
+
+
+def sentence_findings(summary: Summary) -> list[Finding]:
+    """Return the strongest sentence attack's findings, leaving out masked uploads."""
+    best = summary.strongest("exact_match")
+    return [f for f in summary.findings if best and f.attack == best[0] and not f.masked]
+
+
+class Progress:
+    """Prints each round as it ends. Call it as `fedsim.run`'s `on_round`."""
+
+    def __init__(self, *, brief: bool = False) -> None:
+        self._brief = brief
+        self._status: Status | None = None
+        self.run: Run | None = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Show a spinner between rounds."""
+        with Console().status("Loading the model and the data") as self._status:
+            yield
+
+    def __call__(self, run: Run, number: int) -> None:
+        assert self._status
+        self.run, summary = run, Summary.of(run)
+        self._status.stop()
+        if number:
+            self._show_round(summary, number)
+        elif not self._brief:
+            self._show_setting(summary)
+        last = summary.config.rounds
+        doing = f"Round {number + 1} of {last}: training and attacking"
+        self._status.update(doing if number < last else "Writing the model and the report")
+        self._status.start()
+
+    def _show_setting(self, summary: Summary) -> None:
+        config = summary.config
+        clients = formats.count(config.clients.count, "client")
+        say(f"{summary.title}: {config.model.name}, {clients}", "bold")
+        if summary.data:
+            say(formats.data_line(summary.data))
+        for name, claim in summary.claims.items():
+            say(f"{defense_title(name)}: {claim}", "dim")
+        say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
+
+    def _show_round(self, summary: Summary, number: int) -> None:
+        log, metric = summary.rounds[number], summary.utility_metric
+        before, after = (formats.utility(summary.utility[n], metric) for n in (number - 1, number))
+        line = f"Round {number}: {metric} {before} → {after}"
+        if number in summary.epsilon:
+            line += f", ε = {formats.epsilon(summary.epsilon[number])}"
+        leaks = [leak for leak in summary.leaks if leak.round == number]
+        findings = [finding for finding in sentence_findings(summary) if finding.round == number]
+        rows = [pair for finding in findings for pair in pairs(summary.run, finding)]
+        if rows:
+            true = [pair for pair in rows if pair.owner is not None]
+            line += f", {sum(pair.exact for pair in true)} of {len(true)} sentences read"
+
+        if leaks and not self._brief:
+            say()
+        say(line, "" if self._brief else "bold")
+        for client, reason in log.dropped.items():
+            say(f" Client {client} dropped out: {reason}", "yellow")
+        if log.aborted:
+            say(f" Aborted, leaving the model as it was: {log.aborted}.", "yellow")
+        if not self._brief:
+            show_leaks(leaks)
+            show_pairs([pair for pair in rows if pair.guess][:_SENTENCES_A_ROUND])
+
+
+def _text(pieces: Marked) -> Text:
+    return Text.assemble(*((piece, "red" if recovered else "") for piece, recovered in pieces))

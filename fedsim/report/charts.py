@@ -1,0 +1,107 @@
+"""Leakage, utility and ε by round, as inline SVG."""
+
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import cycle
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedsim.report.summary import Summary
+
+# Okabe and Ito's colors, which stay apart for color-blind readers.
+_COLORS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "osD^vPX"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedsim",
+    "font.size": 14,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure and its caption."""
+
+    title: str
+    caption: str
+    svg: str
+
+
+@dataclass(frozen=True)
+class _Line:
+    values: Mapping[int, float]
+    baseline: Mapping[int, float] | None = None
+
+
+def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
+    """Yield the charts that have data, with a line for each labelled run."""
+    for metric, title in (
+        ("exact_match", "Sentences read exactly"),
+        ("token_f1", "Tokens found (F1)"),
+    ):
+        lines = {}
+        for label, summary in runs.items():
+            if best := summary.strongest(metric):
+                lines[label] = _Line(
+                    {number: figure.value for number, figure in best[1].items()},
+                    {number: figure.baseline for number, figure in best[1].items()},
+                )
+        if lines:
+            caption = "The strongest attack. Dotted: a blind guess."
+            yield Chart(title, caption, _draw(list(runs), lines, limits=(-0.05, 1.05)))
+
+    for metric, better in (("perplexity", "Lower"), ("accuracy", "Higher")):
+        lines = {
+            k: _Line(s.utility) for k, s in runs.items() if s.utility_metric == metric and s.utility
+        }
+        if lines:
+            caption = f"{better} is better. Round 0 is the model before training."
+            yield Chart(f"Held-out {metric}", caption, _draw(list(runs), lines))
+
+    if lines := {k: _Line({0: 0.0} | s.epsilon) for k, s in runs.items() if s.epsilon}:
+        caption = "The largest of any client. A run without DP-SGD has no bound."
+        yield Chart("Privacy spent (ε)", caption, _draw(list(runs), lines))
+
+
+def _draw(
+    labels: list[str], lines: Mapping[str, _Line], *, limits: tuple[float, float] | None = None
+) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(6.4, 4), layout="constrained")
+        axes = figure.subplots()
+        styles = zip(labels, cycle(_COLORS), cycle(_MARKERS), strict=False)
+        for index, (label, color, marker) in enumerate(styles):
+            if (line := lines.get(label)) is None:
+                continue
+            # Later runs are drawn thinner, so that equal results all stay visible.
+            size = max(1.0, 2.0 - 0.5 * index) if len(labels) > 1 else 1.3
+            axes.plot(
+                list(line.values),
+                list(line.values.values()),
+                label=label,
+                color=color,
+                marker=marker if len(line.values) <= 25 else "",
+                linewidth=2.2 * size,
+                markersize=6.5 * size,
+            )
+            if line.baseline:
+                axes.plot(list(line.baseline), list(line.baseline.values()), ".:", color=color)
+        axes.set_xlabel("Round")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(axis="y", alpha=0.25)
+        if limits:
+            axes.set_ylim(limits)
+        if len(labels) > 1:
+            figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=12)
+        buffer = io.StringIO()
+        figure.savefig(
+            buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    svg = buffer.getvalue()
+    return svg[svg.index("<svg") :]

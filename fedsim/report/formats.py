@@ -1,0 +1,38 @@
+"""Numbers as the reader sees them."""
+
+import math
+
+from fedsim.report.summary import Figure
+from fedsim.runs.private_files import DataSummary
+
+SHOWN_METRICS = {"token_f1": "Token F1", "exact_match": "Exact", "rougeL": "ROUGE-L"}
+
+
+def beside_baseline(figure: Figure | None) -> str:
+    """Return a score with its baseline in brackets."""
+    return "–" if figure is None else f"{figure.value:.2f} ({figure.baseline:.2f})"
+
+
+def utility(value: float, metric: str) -> str:
+    """Return a perplexity or an accuracy."""
+    if metric == "accuracy":
+        return f"{value:.1%}"
+    return f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
+
+
+def epsilon(value: float | None) -> str:
+    """Return ε rounded up, so that the figure shown is still a bound."""
+    return "none" if value is None else f"{math.ceil(value * 100) / 100:,.2f}"
+
+
+def count(number: int, noun: str) -> str:
+    """Return, for example, `1 client` or `3 clients`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def data_line(data: DataSummary) -> str:
+    """Say how many records there are, and what was left out or cut."""
+    text = f"{count(sum(data.records), 'record')} for training, {len(data.held_out):,} held out"
+    text += f", {data.cut:,} cut to length" * bool(data.cut)
+    text += f", {data.too_short:,} left out as empty or too short" * bool(data.too_short)
+    return f"{text}."

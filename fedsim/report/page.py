@@ -1,0 +1,63 @@
+"""The HTML report: one file that needs no network and runs no script."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedsim.files import write_text
+from fedsim.guess import Finding
+from fedsim.report import formats
+from fedsim.report.charts import charts
+from fedsim.report.sentences import Pair, pairs
+from fedsim.report.summary import Summary, defense_title
+from fedsim.report.verdict import Verdict, judge
+from fedsim.runs.folder import Run
+
+_MOST_BATCHES = 60  # for each run; a long run would otherwise make a page too large to open
+
+
+@dataclass(frozen=True)
+class _Section:
+    label: str
+    summary: Summary
+    verdict: Verdict
+    batches: list[tuple[Finding, list[Pair]]]
+    batches_left_out: int
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    """Write the report of one run, or a comparison of several."""
+    summaries = _labelled([Summary.of(run) for run in runs])
+    environment = Environment(
+        loader=PackageLoader("fedsim.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.jinja").render(
+        sections=[_section(label, summary) for label, summary in summaries.items()],
+        charts=list(charts(summaries)),
+        formats=formats,
+        defense_title=defense_title,
+    )
+    write_text(path, page)
+
+
+def _labelled(summaries: list[Summary]) -> dict[str, Summary]:
+    """Name runs by their defenses, then by their folders, then by number, until they differ."""
+    labels = [summary.title for summary in summaries]
+    for extra in ([s.run.path.resolve().name for s in summaries], range(1, len(summaries) + 1)):
+        uses = Counter(labels)
+        labels = [f"{a} ({b})" if uses[a] > 1 else a for a, b in zip(labels, extra, strict=True)]
+    return dict(zip(labels, summaries, strict=True))
+
+
+def _section(label: str, summary: Summary) -> _Section:
+    findings = [f for f in summary.findings if f.guess and f.guess.sequences is not None]
+    findings.sort(key=lambda finding: (finding.round, finding.masked))
+    batches = [(finding, pairs(summary.run, finding)) for finding in findings[:_MOST_BATCHES]]
+    return _Section(label, summary, judge(summary), batches, len(findings) - len(batches))

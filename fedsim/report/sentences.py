@@ -1,0 +1,64 @@
+"""Each true sentence beside its reconstruction, with the recovered words marked."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fedsim.guess import Finding, Sentence
+from fedsim.ledger import Truth
+from fedsim.runs.folder import Run
+from fedsim.scoring.metrics import WORD, common_subsequence, pair_up, words
+from fedsim.text import printable
+
+Marked = list[tuple[str, bool]]
+"""Pieces of a text, each with whether it was recovered."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A truth and its guess. One of them is empty if it had no partner."""
+
+    owner: int | None
+    truth: Marked
+    guess: Marked
+    exact: bool = False
+    verified: bool = False
+
+
+def pairs(run: Run, finding: Finding) -> list[Pair]:
+    """Return a finding's truths with their guesses, then any guesses left over."""
+    guesses = (finding.guess.sequences or ()) if finding.guess else ()
+    with run.reading():
+        owned = run.private.truths(finding.round, finding.contributors)
+    partner = pair_up([truth for _, truth in owned], guesses)
+    rows = [
+        _pair(owner, truth, guesses[partner[index]] if index in partner else None)
+        for index, (owner, truth) in enumerate(owned)
+    ]
+    spare = (guess for index, guess in enumerate(guesses) if index not in partner.values())
+    return rows + [Pair(None, [], _mark(g.text, ()), verified=g.verified) for g in spare]
+
+
+def _pair(owner: int, truth: Truth, guess: Sentence | None) -> Pair:
+    if guess is None:
+        return Pair(owner, _mark(truth.text, ()), [])
+    if truth.ids == guess.ids:
+        whole = printable(truth.text)
+        return Pair(owner, [(whole, False)], [(whole, True)], exact=True, verified=guess.verified)
+    shared = common_subsequence(words(truth.text), words(guess.text))
+    marked = _mark(guess.text, {index for _, index in shared})
+    return Pair(owner, _mark(truth.text, ()), marked, verified=guess.verified)
+
+
+def _mark(text: str, recovered: Collection[int]) -> Marked:
+    """Split text so that each run of recovered words is one piece."""
+    pieces: Marked = []
+    end = 0
+    for index, word in enumerate(WORD.finditer(text)):
+        if index not in recovered:
+            continue
+        if index - 1 in recovered:
+            pieces[-1] = (pieces[-1][0] + text[end : word.end()], True)
+        else:
+            pieces += [(text[end : word.start()], False), (word[0], True)]
+        end = word.end()
+    return [(printable(piece), hit) for piece, hit in [*pieces, (text[end:], False)] if piece]

@@ -1,0 +1,168 @@
+"""A run's results, gathered once for the terminal and the HTML report."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, Self, TypeAlias
+
+from fedsim.config import PublicConfig
+from fedsim.guess import Finding
+from fedsim.ledger import Entry
+from fedsim.runs.folder import Manifest, Run, Score
+from fedsim.runs.private_files import DataSummary
+from fedsim.runs.server_files import RoundLog
+
+View: TypeAlias = Literal["updates", "masked uploads", "the sum"]
+
+_DEFENSE_TITLES = {"dp_sgd": "DP-SGD", "secure_aggregation": "Secure aggregation"}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A mean score beside its baseline."""
+
+    value: float
+    baseline: float
+
+    @property
+    def advantage(self) -> float:
+        """How far it beats a blind guess."""
+        return self.value - self.baseline
+
+    @classmethod
+    def mean(cls, scores: Sequence[Score]) -> Self:
+        """Average scores of one metric."""
+        return cls(fmean(s.value for s in scores), fmean(s.baseline or 0.0 for s in scores))
+
+
+@dataclass(frozen=True)
+class Leak:
+    """One attack on one kind of upload in one round, averaged over the clients.
+
+    Attributes:
+        figures: By metric. Empty if the attack could not apply.
+        remarks: The attack's notes, or its reasons for not applying.
+    """
+
+    round: int
+    attack: str
+    view: View
+    figures: dict[str, Figure]
+    remarks: tuple[str, ...]
+    granted: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Everything that a reader is shown about one run, apart from its sentences."""
+
+    run: Run
+    manifest: Manifest
+    config: PublicConfig
+    claims: dict[str, str]
+    data: DataSummary | None
+    rounds: list[RoundLog]
+    findings: list[Finding]
+    scores: list[Score]
+    leaks: list[Leak]
+    last_entries: list[Entry]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        """Read a run folder, finished or not."""
+        with run.reading():
+            config, rounds, scores = run.server.config(), run.server.rounds(), run.scores
+            findings = [finding for log in rounds for finding in run.server.findings(log.round)]
+            ledgers = (run.private.ledger(c).entries() for c in range(config.clients.count))
+            return cls(
+                run=run,
+                manifest=run.manifest,
+                config=config,
+                claims=run.server.claims(),
+                data=run.private.data(),
+                rounds=rounds,
+                findings=findings,
+                scores=scores,
+                leaks=leaks(findings, scores),
+                last_entries=[entries[-1] for entries in ledgers if entries],
+            )
+
+    @property
+    def title(self) -> str:
+        """The defenses in use."""
+        return " + ".join(map(defense_title, self.claims)) or "No defense"
+
+    @property
+    def utility_metric(self) -> str:
+        """`perplexity` or `accuracy`."""
+        return "perplexity" if self.config.model.task == "causal_lm" else "accuracy"
+
+    @property
+    def utility(self) -> dict[int, float]:
+        """The held-out figure by round."""
+        return {log.round: log.utility[self.utility_metric] for log in self.rounds}
+
+    @property
+    def epsilon(self) -> dict[int, float]:
+        """The largest ε of any client, by round. Empty without a guarantee."""
+        largest: dict[int, float] = {}
+        for score in self.scores:
+            if score.metric == "epsilon":
+                largest[score.round] = max(score.value, largest.get(score.round, 0.0))
+        return largest
+
+    def strongest(
+        self, metric: str, *, masked: bool = False
+    ) -> tuple[str, dict[int, Figure]] | None:
+        """Return the attack that beats its baseline by most on a metric, and its rounds."""
+        by_attack: dict[str, dict[int, Figure]] = defaultdict(dict)
+        for leak in self.leaks:
+            if metric in leak.figures and (leak.view == "masked uploads") == masked:
+                by_attack[leak.attack][leak.round] = leak.figures[metric]
+        return max(
+            by_attack.items(),
+            key=lambda item: fmean(figure.advantage for figure in item[1].values()),
+            default=None,
+        )
+
+    def overall(self, metric: str, *, masked: bool = False) -> Figure | None:
+        """Return the strongest attack's mean over the rounds."""
+        if (best := self.strongest(metric, masked=masked)) is None:
+            return None
+        figures = best[1].values()
+        return Figure(fmean(f.value for f in figures), fmean(f.baseline for f in figures))
+
+
+def defense_title(name: str) -> str:
+    """Return a defense's name as prose has it."""
+    return _DEFENSE_TITLES.get(name, name)
+
+
+def view_of(finding: Finding) -> View:
+    """Return the kind of upload that was attacked."""
+    if finding.target == "sum":
+        return "the sum"
+    return "masked uploads" if finding.masked else "updates"
+
+
+def leaks(findings: Iterable[Finding], scores: Iterable[Score]) -> list[Leak]:
+    """Group findings and their scores by round, kind of upload and attack."""
+    by_target: dict[object, list[Score]] = defaultdict(list)
+    for score in scores:
+        by_target[score.round, score.attack, score.target].append(score)
+    groups: dict[tuple[int, str, View], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[finding.round, finding.attack, view_of(finding)].append(finding)
+
+    grouped = []
+    for (number, attack, view), group in groups.items():
+        by_metric: dict[str, list[Score]] = defaultdict(list)
+        for finding in group:
+            for score in by_target[number, attack, finding.target]:
+                by_metric[score.metric].append(score)
+        figures = {metric: Figure.mean(found) for metric, found in by_metric.items()}
+        remarks = (f.guess.note if f.guess else f"Cannot apply: {f.skipped}." for f in group)
+        distinct = tuple(dict.fromkeys(filter(None, remarks)))
+        grouped.append(Leak(number, attack, view, figures, distinct, group[0].granted))
+    return grouped

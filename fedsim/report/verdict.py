@@ -1,0 +1,90 @@
+"""What a run means, in plain words, claiming no more than it shows."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedsim.report import formats
+from fedsim.report.sentences import pairs
+from fedsim.report.summary import Figure, Summary
+
+_CLEAR_ADVANTAGE = 0.1  # over the baseline, below which a difference may be chance
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A headline and its qualifications.
+
+    Attributes:
+        level: `leak`, `partial`, `bounded` (no leak, and a proof) or `unknown` (neither).
+    """
+
+    level: Literal["leak", "partial", "bounded", "unknown"]
+    headline: str
+    details: tuple[str, ...]
+
+
+def judge(summary: Summary) -> Verdict:
+    """Return the verdict on a run."""
+    exact, rouge, tokens = (summary.overall(m) for m in ("exact_match", "rougeL", "token_f1"))
+    bound = _bound(summary)
+    details = (*_masking(summary), *bound)
+    if exact and exact.advantage > 0:
+        return Verdict(
+            "leak", f"The server read {_share_read(summary, exact)} word for word.", details
+        )
+    if rouge and rouge.advantage > _CLEAR_ADVANTAGE:
+        headline = f"The server read parts of sentences: ROUGE-L {_against_chance(rouge)}."
+        return Verdict("partial", headline, details)
+    if tokens and tokens.advantage > _CLEAR_ADVANTAGE:
+        headline = f"The server learned which words were used: token F1 {_against_chance(tokens)}."
+        return Verdict("partial", headline, details)
+
+    if exact or tokens:
+        headline = "These attacks did no better than a blind guess."
+    else:
+        headline = "No attack was scored, so this run does not measure leakage."
+    if bound:
+        return Verdict("bounded", headline, details)
+    caveat = "That is not privacy: nothing here bounds what a stronger attack could learn."
+    return Verdict("unknown", headline, (*details, caveat))
+
+
+def _share_read(summary: Summary, exact: Figure) -> str:
+    best = summary.strongest("exact_match")
+    if summary.data is None or best is None:
+        return f"{exact.value:.0%} of the sentences"
+    findings = (f for f in summary.findings if f.attack == best[0] and not f.masked)
+    rows = [pair for f in findings for pair in pairs(summary.run, f) if pair.owner is not None]
+    return f"{sum(pair.exact for pair in rows):,} of {formats.count(len(rows), 'private sentence')}"
+
+
+def _against_chance(figure: Figure) -> str:
+    return f"{figure.value:.2f}, where a blind guess gets {figure.baseline:.2f}"
+
+
+def _masking(summary: Summary) -> list[str]:
+    figures = [summary.overall(metric, masked=True) for metric in formats.SHOWN_METRICS]
+    if not any(figures):
+        return []
+    if any(figure and figure.advantage > _CLEAR_ADVANTAGE for figure in figures):
+        return ["An attack beat its baseline on the masked uploads; see the table by round."]
+    sums = (summary.overall(metric) for metric in formats.SHOWN_METRICS)
+    if any(figure and figure.advantage > _CLEAR_ADVANTAGE for figure in sums):
+        return [
+            "The masked uploads gave nothing. Their sum leaked, without saying whose text it was."
+        ]
+    return ["The masked uploads gave nothing."]
+
+
+def _bound(summary: Summary) -> list[str]:
+    if not summary.epsilon:
+        return []
+    spent = [entry.guarantee for entry in summary.last_entries if entry.guarantee]
+    # A failed round can be charged in the ledgers and never scored.
+    largest = max([*summary.epsilon.values(), *(g.epsilon for g in spent)])
+    options = summary.config.defenses.get("dp_sgd", {})
+    delta = spent[0].delta if spent else options.get("delta", 1e-5)
+    text = f"Each record is protected at ε = {formats.epsilon(largest)}, δ = {float(delta):g}"
+    if "dp_sgd" in summary.claims and options.get("noise") != "cryptographic":
+        text += ", if the seed is secret"
+    return [f"{text}." + (" An ε this large promises next to nothing." if largest > 20 else "")]
