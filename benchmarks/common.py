@@ -21,6 +21,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="holds cola/, rotten_tomatoes/ and wikitext2/")
     parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--lr", type=float, default=0.01)
     parser.add_argument("--batches", type=int, default=10)
     parser.add_argument(
         "--split",

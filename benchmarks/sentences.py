@@ -26,11 +26,11 @@ def main() -> None:
         ):
             # The spare batch warms the model up, and is the guess that knows nothing.
             spare, *batches = common.batches(records, model, size=size, count=args.batches + 1)
-            common.client_step(model, spare, lr=0.01)
+            common.client_step(model, spare, lr=args.lr)
             exact = baseline = verified = wrong = 0
             step_seconds = attack_seconds = 0.0
             for batch in batches:
-                update, seconds = common.client_step(model, batch, lr=0.01)
+                update, seconds = common.client_step(model, batch, lr=args.lr)
                 step_seconds += seconds
                 start = time.process_time()
                 with torch.no_grad():

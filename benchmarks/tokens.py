@@ -52,7 +52,7 @@ def main() -> None:
         spare, *batches = (chunks[i : i + SIZE] for i in range(0, len(chunks), SIZE))
         rows: dict[str, list[tuple[float, ...]]] = {name: [] for name, _, _ in cases}
         for batch in batches:
-            update, _ = common.client_step(model, batch, lr=0.01)
+            update, _ = common.client_step(model, batch, lr=args.lr)
             for name, attack, part in cases:
                 start = time.process_time()
                 with torch.no_grad():

@@ -83,7 +83,7 @@ class ClientsConfig(Settings):
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """`sgd` or `adamw`. It starts afresh each round."""
     lr: PositiveFloat = 0.03
-    """Learning rate."""
+    """Learning rate. Unset, a run picks one at which its model learns; see the docs."""
     frozen: tuple[str, ...] = ()
     """Parameters left untrained: `embeddings`, `head`, or patterns such as `*.h.0.*`."""
 

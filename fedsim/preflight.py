@@ -8,6 +8,7 @@ from flwr.serverapp.strategy import Strategy
 from fedsim.attacks.running import choose_attacks
 from fedsim.config import Config
 from fedsim.data.dataset import Dataset, label_names, load_records, share_out
+from fedsim.data.records import Record
 from fedsim.errors import InputError
 from fedsim.federation.defenses import Defenses, choose_defenses
 from fedsim.models.loading import load_model, pick_device
@@ -19,7 +20,7 @@ from fedsim.update import Layout
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start. `config` has the final number of clients."""
+    """A run that is ready to start. `config` has its derived defaults filled in."""
 
     config: Config
     server_seed: int
@@ -37,10 +38,7 @@ def prepare(config: Config) -> Plan:
     choose_attacks(config.attacks)
     strategy = build_strategy(config.strategy)
     records = load_records(config)
-    if config.data.client is not None and "count" not in config.clients.model_fields_set:
-        owners = len({record.client for record in records if record.text}) or 1
-        clients = config.clients.model_copy(update={"count": owners})
-        config = config.model_copy(update={"clients": clients})
+    config = _with_derived_defaults(config, records)
 
     _check_eavesdrop(config)
     defenses = choose_defenses(config.public())
@@ -61,6 +59,25 @@ def prepare(config: Config) -> Plan:
         for size in {len(shard.examples) for shard in dataset.shards}:
             defenses.trainer.check_client(config.public(), records=size)
     return Plan(config, server_seed, device, model, layout, dataset, strategy, defenses)
+
+
+def _with_derived_defaults(config: Config, records: list[Record]) -> Config:
+    """Fill in the client settings whose defaults depend on the model or the data."""
+    derived: dict[str, float] = {"lr": _stable_learning_rate(config)}
+    if config.data.client is not None:
+        derived["count"] = len({record.client for record in records if record.text}) or 1
+    unset = {k: v for k, v in derived.items() if k not in config.clients.model_fields_set}
+    return config.model_copy(update={"clients": config.clients.model_copy(update=unset)})
+
+
+def _stable_learning_rate(config: Config) -> float:
+    """A pretrained GPT-2 diverges at the rate that `tiny` needs."""
+    tiny = config.model.name == "tiny"
+    if config.clients.optimizer == "adamw":
+        return 3e-4 if tiny else 5e-5
+    if not tiny:
+        return 1e-3
+    return 0.03 if config.model.task == "causal_lm" else 0.003
 
 
 def _check_eavesdrop(config: Config) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 _FEWEST_NULL_DIRECTIONS = 16
 _EDGE_MARGIN = 1.1  # over the largest singular value that noise alone gives
+_MORE_THAN_ROUNDING = 10.0
 _FORWARD_ERROR = 1e-6  # by which our float32 activations may differ from the client's
 
 
@@ -61,10 +62,12 @@ class InputSpan:
     Attributes:
         null: Directions that no input had, shape (inputs, inputs − rank).
         tilt: Maps x to the noise that it should show, shape (inputs, rank).
+        noise: The noise's variance, as a multiple of what rounding alone gives.
     """
 
     null: Tensor
     tilt: Tensor
+    noise: float
 
     @classmethod
     def from_update(cls, update: Tensor, weight: Tensor) -> Self | None:
@@ -76,18 +79,28 @@ class InputSpan:
         """
         if not update.any():
             return None
-        row_scale, column_scale = whitening_scales(rounding_variance(weight, update))
-        even = update * row_scale * column_scale
+        rounding = rounding_variance(weight, update)
+        span = cls._under_noise(update, rounding)
+        if span is None or span.noise > _MORE_THAN_ROUNDING:
+            # Noise from a defense is the same in every entry, whatever the weight's size.
+            flat = cls._under_noise(update, torch.full_like(rounding, float(rounding.mean())))
+            span = min(filter(None, (span, flat)), key=lambda found: found.rank, default=None)
+        return span if span and span.rank else None
 
+    @classmethod
+    def _under_noise(cls, update: Tensor, variance: Tensor) -> Self | None:
+        """Find the span, supposing that each entry's noise is in proportion to `variance`."""
+        row_scale, column_scale = whitening_scales(variance)
+        even = update * row_scale * column_scale
         energies, directions = torch.linalg.eigh(even @ even.T)
         energies, directions = energies.flip(0), directions.flip(1) * row_scale
-        split = signal_rank(energies, columns=update.shape[1])
-        if split is None or split[0] == 0:
+        if (split := signal_rank(energies, columns=update.shape[1])) is None:
             return None
         rank, noise = split
-        tilt = directions[:, :rank] * (noise / energies[:rank] + _FORWARD_ERROR**2 / rank).sqrt()
+        floor = _FORWARD_ERROR**2 / max(rank, 1)
+        tilt = directions[:, :rank] * (noise / energies[:rank] + floor).sqrt()
         null = directions[:, rank:] / (len(energies) - rank) ** 0.5
-        return cls(null.float(), tilt.float())
+        return cls(null.float(), tilt.float(), noise)
 
     @property
     def rank(self) -> int:

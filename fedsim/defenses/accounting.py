@@ -7,11 +7,13 @@ Neighboring data sets differ by adding or removing one record. The PRV accountan
 
 import math
 import warnings
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 
-from opacus.accountants import PRVAccountant, RDPAccountant
+from opacus.accountants import RDPAccountant
+from opacus.accountants.analysis import prv, rdp
 from scipy.optimize import brentq
 
 from fedsim.errors import InputError
@@ -70,21 +72,44 @@ def _compose(history: _History, delta: float) -> Guarantee:
 
 
 def _renyi(history: _History, delta: float) -> float:
-    accountant = RDPAccountant()
-    accountant.history = list(history)
-    with warnings.catch_warnings(action="ignore"):  # the best order may be the last
-        return max(float(accountant.get_epsilon(delta, alphas=_ORDERS)), 0.0)
+    """Return the bound at the best order. It has one minimum, which bisection finds."""
+
+    def bound(index: int) -> float:
+        order = _ORDERS[index]
+        loss = sum(steps * _renyi_step(noise, rate, order) for noise, rate, steps in history)
+        return float(rdp.get_privacy_spent(orders=order, rdp=loss, delta=delta)[0])
+
+    with warnings.catch_warnings(action="ignore"):  # that one order is the first or the last
+        best = bisect_left(range(len(_ORDERS) - 1), True, key=lambda i: bound(i) <= bound(i + 1))
+        return max(bound(best), 0.0)
+
+
+@cache
+def _renyi_step(noise: float, rate: float, order: float) -> float:
+    return float(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])[0])
 
 
 def _prv(history: _History, delta: float, loose: float) -> float:
-    accountant = PRVAccountant()
-    accountant.history = list(history)
-    # The grid's step is the allowed error over this spread; coarsen it rather than run out.
-    spread = math.sqrt(sum(steps for *_, steps in history) * math.log(12_000 / delta) / 2)
-    error = max(0.002 * loose, 0.002, 4 * (loose + 3) * spread / _MOST_GRID_POINTS)
+    """Follow Opacus's `PRVAccountant`, which spends most of its time on trying every order."""
+    steps = [count for *_, count in history]
+    delta_error = delta / 1000
+    # The domain and the mesh of Gopi et al., Remark 5.6.
+    tails = [_renyi(((*step[:2], 1),), delta_error / (8 * sum(steps))) for step in history]
+    reach = max(_renyi(history, delta_error / 4), *tails) + 3
+    spread = math.sqrt(sum(steps) * math.log(12 / delta_error) / 2)
+    # The allowed error is added to ε, so a coarser mesh still gives a bound.
+    error = max(0.001 * loose, 0.002, 2 * reach * spread / _MOST_GRID_POINTS)
+    if error > min(loose, 1):
+        return math.inf
     try:
         with warnings.catch_warnings(action="ignore"):  # log(0) at a sample rate of 1
-            epsilon = float(accountant.get_epsilon(delta, eps_error=error))
-    except (ValueError, RuntimeError):  # δ below what float64 resolves, or a failed discretization
+            domain = prv.Domain.create_aligned(-reach, reach, error / spread)
+            losses = (prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in history)
+            cut = (
+                prv.TruncatedPrivacyRandomVariable(x, domain.t_min, domain.t_max) for x in losses
+            )
+            composed = prv.compose_heterogeneous([prv.discretize(x, domain) for x in cut], steps)
+            _, _, epsilon = composed.compute_epsilon(delta, delta_error, error)
+    except (ValueError, RuntimeError):  # δ below what floats resolve, or a failed discretization
         return math.inf
-    return epsilon if math.isfinite(epsilon) else math.inf
+    return float(epsilon) if math.isfinite(epsilon) else math.inf

@@ -27,7 +27,7 @@ def judge(summary: Summary) -> Verdict:
     """Return the verdict on a run."""
     exact, rouge, tokens = (summary.overall(m) for m in ("exact_match", "rougeL", "token_f1"))
     bound = _bound(summary)
-    details = (*_masking(summary), *bound)
+    details = (*_masking(summary), *bound, *_harm(summary))
     if exact and exact.advantage > 0:
         return Verdict(
             "leak", f"The server read {_share_read(summary, exact)} word for word.", details
@@ -74,6 +74,13 @@ def _masking(summary: Summary) -> list[str]:
             "The masked uploads gave nothing. Their sum leaked, without saying whose text it was."
         ]
     return ["The masked uploads gave nothing."]
+
+
+def _harm(summary: Summary) -> list[str]:
+    values = list(summary.utility.values())
+    if summary.utility_metric == "perplexity" and values and values[-1] > 1.2 * values[0]:
+        return ["Training made the model worse. A lower clients.lr may help."]
+    return []
 
 
 def _bound(summary: Summary) -> list[str]:

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 WORD = re.compile(r"\w+")
 SENTENCE_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL")
+_Gram = tuple[tuple[str, ...], int]
 
 
 class Text(Protocol):
@@ -43,16 +44,14 @@ def pair_up(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[int, int]:
     """Match truths to guesses by index: exact matches first, then the most shared words."""
     if not truths or not guesses:
         return {}
-    guessed = [words(guess.text) for guess in guesses]
-    likeness = []
-    for truth in truths:
-        true = words(truth.text)
-        likeness.append(
-            [
-                5.0 if truth.ids == guess.ids else _rouge(true, other, 1) + _rouge(true, other, 2)
-                for guess, other in zip(guesses, guessed, strict=True)
-            ]
-        )
+    true, guessed = (
+        [(text.ids, _ngrams(words(text.text), 1) | _ngrams(words(text.text), 2)) for text in texts]
+        for texts in (truths, guesses)
+    )
+    likeness = [
+        [3.0 if ids == other_ids else _overlap(grams, other) for other_ids, other in guessed]
+        for ids, grams in true
+    ]
     rows, columns = linear_sum_assignment(likeness, maximize=True)
     return dict(zip(rows.tolist(), columns.tolist(), strict=True))
 
@@ -87,15 +86,20 @@ def _compare(truth: Text, guess: Text) -> dict[str, float]:
     true, other = words(truth.text), words(guess.text)
     return {
         "exact_match": 0.0,
-        "rouge1": _rouge(true, other, 1),
-        "rouge2": _rouge(true, other, 2),
+        "rouge1": _overlap(_ngrams(true, 1), _ngrams(other, 1)),
+        "rouge2": _overlap(_ngrams(true, 2), _ngrams(other, 2)),
         "rougeL": _f_measure(len(common_subsequence(true, other)), len(true), len(other)),
     }
 
 
-def _rouge(first: list[str], second: list[str], n: int) -> float:
-    a, b = (Counter(tuple(w[i : i + n]) for i in range(len(w) - n + 1)) for w in (first, second))
-    return _f_measure((a & b).total(), a.total(), b.total())
+def _ngrams(sequence: list[str], n: int) -> set[_Gram]:
+    """Number the repeats of each n-gram, so that a set intersection counts them."""
+    counts = Counter(tuple(sequence[i : i + n]) for i in range(len(sequence) - n + 1))
+    return {(gram, repeat) for gram, count in counts.items() for repeat in range(count)}
+
+
+def _overlap(first: set[_Gram], second: set[_Gram]) -> float:
+    return _f_measure(len(first & second), len(first), len(second))
 
 
 def _f_measure(shared: int, first: int, second: int) -> float:

@@ -34,7 +34,7 @@ def score_finding(run: Run, finding: Finding) -> list[Score]:
     generator = random.Random(0)
     size = min(len(truths), len(data.held_out))
     draws = (generator.sample(data.held_out, size) for _ in range(_BASELINE_DRAWS))
-    blind = [_metrics(truths, _as_guess(records)) for records in draws]
+    blind = [_metrics(truths, _as_guess(records, like=finding.guess)) for records in draws]
     return [
         Score(
             round=finding.round,
@@ -48,10 +48,11 @@ def score_finding(run: Run, finding: Finding) -> list[Score]:
     ]
 
 
-def _as_guess(records: Sequence[Truth]) -> Guess:
+def _as_guess(records: Sequence[Truth], *, like: Guess) -> Guess:
+    sentences = tuple(Sentence(ids=record.ids, text=record.text) for record in records)
     return Guess(
         tokens=tuple({token for record in records for token in record.ids}),
-        sequences=tuple(Sentence(ids=record.ids, text=record.text) for record in records),
+        sequences=None if like.sequences is None else sentences,
     )
 
 

@@ -16,16 +16,16 @@ from torch import Tensor
 from fedsim.attacks.base import Observation
 from fedsim.attacks.sequences.next_token import NextTokenReader
 from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
-from fedsim.attacks.subspace import rounding_variance
+from fedsim.attacks.subspace import rounding_variance, whitening_scales
 from fedsim.guess import Sentence
 from fedsim.models.model import Model
 
-_ABOVE_NOISE = 25.0  # energy ratio at which a prefix's gradient counts as present
+_ABOVE_NOISE = 2.0  # energy ratio at which a prefix's gradient counts as present
 
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """The sentences found, and whether they explain the last MLP's update down to rounding."""
+    """The sentences found, and whether they explain the last MLP's update down to its noise."""
 
     sentences: tuple[Sentence, ...]
     complete: bool
@@ -33,9 +33,17 @@ class Reconstruction:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """Each prefix's δ, shape (prefixes, width), with the energy of its error."""
+    """Each prefix's δ.
+
+    Attributes:
+        values: δ times `scale`, shape (prefixes, width).
+        scale: The factors that make the error white, shape (width,).
+        noise: The energy of each row's error.
+        complete: Whether the prefixes leave nothing but noise unexplained.
+    """
 
     values: Tensor
+    scale: Tensor
     noise: Tensor
     complete: bool
 
@@ -65,18 +73,26 @@ def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstructi
 
 
 def _separate(activations: Tensor, update: Tensor, weight: Tensor) -> _Gradients:
-    """Solve update = activationsᵀ δ."""
-    a, target = activations.double(), update.double()
-    gram = a @ a.T
-    gram.diagonal().mul_(1 + 1e-12)
-    inverse = torch.linalg.inv(gram)
-    values = inverse @ (a @ target)
+    """Solve update = activationsᵀ δ, trusting each entry as far as its noise allows."""
+    variance = rounding_variance(weight, update) + 1e-11 * update.square().mean()
+    for _ in range(2):
+        row_scale, column_scale = whitening_scales(variance)
+        a, target = activations * row_scale.T, update * row_scale * column_scale
+        gram = a @ a.T
+        gram.diagonal().mul_(1 + 1e-12)
+        inverse = torch.linalg.inv(gram)
+        values = inverse @ (a @ target)
+        residual = target - a.T @ values
+        level = float(residual.square().sum()) / max(a.shape[1] - len(a), 1)
+        if level < 10 * update.shape[1]:
+            break
+        # Far more than rounding is left, so take the noise to be the same in every entry.
+        variance = torch.full_like(variance, float(variance.mean()))
 
-    residual = float((target - a.T @ values).square().sum())
-    energy = float(target.square().sum())
-    rounding = float(rounding_variance(weight, update).sum()) + 1e-10 * energy
-    noise = inverse.diagonal() * residual / max(a.shape[1] - len(a), 1)
-    return _Gradients(values, noise, complete=residual < 4 * rounding)
+    # A prefix that was missed, or weights that drifted, leave a pattern in the residual.
+    strongest = float(torch.linalg.eigvalsh((residual.T @ residual).float())[-1])
+    edge = level / update.shape[1] * sum(size**0.5 for size in update.shape) ** 2
+    return _Gradients(values, column_scale, inverse.diagonal() * level, strongest <= 1.5 * edge)
 
 
 def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> Iterator[Sentence]:
@@ -88,19 +104,15 @@ def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> It
 def _predicted_records(
     model: Model, tree: PrefixTree, found: _Gradients, hidden: Tensor
 ) -> Iterator[Sentence]:
-    reader = NextTokenReader(model, hidden)
-    if not found.complete:
-        for leaf in tree.leaves():
-            last = reader.best_token(leaf, found.values[leaf])
-            yield _sentence(model, (*tree.ids(leaf), last))
-        return
-
+    reader = NextTokenReader(model, hidden, found.scale)
     readings = {
         node: reader.read(
             node,
             found.values[node],
             known=[tree.tokens[child] for child in tree.children(node)],
             noise=float(found.noise[node]),
+            # Otherwise the misfit is not noise, and more tokens would only chase it.
+            search=found.complete,
         )
         for node in found.present.nonzero().flatten().tolist()
     }
@@ -113,20 +125,29 @@ def _predicted_records(
             return None
         return round(sum(readings[node].weights.values()) / one_record)
 
-    pending = [(node, True) for node in tree.children(ROOT)]
+    pending = [(node, found.complete) for node in tree.children(ROOT)]
     while pending:
         node, verified = pending.pop(0)
         children = {tree.tokens[child]: child for child in tree.children(node)}
         # A token that the model was sure of leaves next to no gradient.
-        sure = dict.fromkeys(children or [reader.likeliest[node]], one_record)
-        following = readings[node].weights if node in readings else sure
-        verified &= readings[node].exact if node in readings else reader.confident[node]
+        sure = reader.confident[node]
+        if node in readings:
+            following = readings[node].weights
+        elif children or sure:
+            following = dict.fromkeys(children or [reader.likeliest[node]], one_record)
+        else:
+            following = {reader.best_token(node, found.values[node]): one_record}
+        verified &= readings[node].exact if node in readings else sure or bool(children)
+        # A faint extra token is an artifact, such as predictions that drift between local steps.
+        faint = min(one_record, max(following.values(), default=0.0)) / 4
         for token, weight in following.items():
-            ending = _copies(weight / one_record)
+            if weight < faint and token not in children:
+                continue
+            ending = _copies(weight / one_record) if verified else 1
             if token in children:
                 pending.append((children[token], verified))
                 # One record can be the start of another.
-                onward = records(children[token]) if records(node) else None
+                onward = records(children[token]) if verified and records(node) else None
                 ending = max(ending - onward, 0) if onward else 0
             for _ in range(ending):
                 yield _sentence(model, (*tree.ids(node), token), verified=verified)

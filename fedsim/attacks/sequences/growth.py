@@ -1,64 +1,136 @@
 """Growing the batch's prefixes one position at a time."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
 from fedsim.attacks.subspace import InputSpan
-from fedsim.models.adapter import Attention
 from fedsim.models.model import Model
 
 _PREFIXES_AT_ONCE = 32
+_ROUGH_DIRECTIONS = 32
+# A token said twice looks much like the token said once, which is in the span.
+_REPEAT_PENALTY = 8.0
+# A candidate passes the sieve with a misfit this small, or this far below the usual one.
+_SIEVE_MISFIT, _SIEVE_RATIO = 50.0, 1 / 20
 
 
-def grow_prefixes(model: Model, tokens: Tensor, span: InputSpan, *, tolerance: float) -> PrefixTree:
-    """Return the prefixes whose first attention output lies in `span`.
+class _Past(NamedTuple):
+    """One block's keys and values, each of shape (prefixes, heads, length, head width)."""
 
-    Attention mixes a token with all before it, so its output identifies the whole prefix.
-    Testing it needs no MLP and no second block: each token's query, key and value are computed
-    once a position, and each prefix keeps its keys and values.
+    keys: Tensor
+    values: Tensor
 
-    Args:
+
+@dataclass(frozen=True)
+class Grower:
+    """Extends prefixes by the tokens whose activations lie in the layers' spans.
+
+    Attention mixes a token with all before it, so the first block's attention output already
+    identifies a whole prefix. It is cheap enough to compute for every token after every prefix,
+    and serves as a sieve. Deeper layers then confirm the few that pass.
+
+    Attributes:
         model: The global model.
         tokens: The tokens to build from, shape (bag,).
-        span: The span of the inputs of the first block's attention output layer.
-        tolerance: The largest misfit to accept.
+        sieve: The span of the first block's attention output.
+        deeper: The spans of MLP inputs, by block.
     """
-    adapter, tree = model.adapter, PrefixTree()
-    frontier = [ROOT]
-    keys = values = adapter.start_block(0, adapter.embed(tokens[:1], 0)).key[:, :, None][:, :, :0]
-    for position in range(model.max_length):
-        step = adapter.start_block(0, adapter.embed(tokens, position))
-        chunks = zip(keys.split(_PREFIXES_AT_ONCE), values.split(_PREFIXES_AT_ONCE), strict=True)
-        misfit = torch.cat([span.misfit(_attend(step, *past)) for past in chunks])
 
-        # There are `rank` true prefixes. The cap keeps a weak signal from growing without end.
-        passed = min(int((misfit < tolerance).sum()), 2 * span.rank - len(tree))
-        if not passed:
-            break
-        best = misfit.flatten().topk(passed, largest=False).indices.sort().values
-        prefix, token = best // len(tokens), best % len(tokens)
-        pairs = zip(prefix.tolist(), tokens[token].tolist(), strict=True)
-        frontier = [tree.add(frontier[index], next_token) for index, next_token in pairs]
-        keys = torch.cat([keys[prefix], step.key[token, :, None]], dim=2)
-        values = torch.cat([values[prefix], step.value[token, :, None]], dim=2)
-    return tree
+    model: Model
+    tokens: Tensor
+    sieve: InputSpan
+    deeper: Mapping[int, InputSpan]
+
+    def grow(self, tolerance: float) -> tuple[PrefixTree, float]:
+        """Return the prefixes within `tolerance`, and the least misfit that was turned down."""
+        adapter, tree = self.model.adapter, PrefixTree()
+        frontier, nearest_miss = [ROOT], torch.inf
+        empty = adapter.start_block(0, adapter.embed(self.tokens[:1], 0)).key[:, :, None][:, :, :0]
+        past = [_Past(empty, empty)] * (max(self.deeper, default=0) + 1)
+        for position in range(self.model.max_length):
+            prefix, tokens, first_misfit = self._sift(past[0], position)
+            if not len(prefix):
+                break
+            past, deeper_misfits = self._advance(past, prefix, adapter.embed(tokens, position))
+            # The geometric mean, because a true prefix can have a weak gradient in one layer.
+            misfit = torch.stack([first_misfit, *deeper_misfits]).log().mean(0).exp()
+            if position:
+                repeats = tokens == torch.tensor([tree.tokens[node] for node in frontier])[prefix]
+                misfit[repeats] *= _REPEAT_PENALTY
+            nearest_miss = min([nearest_miss, *misfit[misfit >= tolerance].tolist()])
+
+            # About `rank` prefixes are true. The cap keeps a weak signal from growing forever.
+            count = min(int((misfit < tolerance).sum()), 2 * self.sieve.rank - len(tree))
+            if not count:
+                break
+            kept = misfit.topk(count, largest=False).indices.sort().values
+            pairs = zip(prefix[kept].tolist(), tokens[kept].tolist(), strict=True)
+            frontier = [tree.add(frontier[index], token) for index, token in pairs]
+            past = [_Past(keys[kept], values[kept]) for keys, values in past]
+        return tree, nearest_miss
+
+    def _sift(self, past: _Past, position: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the prefix index, token and misfit of each candidate that passes the sieve."""
+        adapter = self.model.adapter
+        query, key, value = (
+            part.transpose(0, 1)
+            for part in adapter.start_block(0, adapter.embed(self.tokens, position))[1:]
+        )
+        room = 3 * len(past.keys) + 16 if position else len(self.tokens)
+        found, misfits, typical = [], [], []
+        for start in range(0, len(past.keys), _PREFIXES_AT_ONCE):
+            chunk = _Past(*(part[start : start + _PREFIXES_AT_ONCE] for part in past))
+            attended = _attend(query, key, value, chunk).flatten(0, 1)
+            # A few null directions rule most out, at a fraction of the full test's cost.
+            rough = (attended @ self.sieve.null[:, -_ROUGH_DIRECTIONS:]).norm(dim=1)
+            near = rough.argsort()[: 4 * room].sort().values
+            found.append(near + start * len(self.tokens))
+            misfits.append(self.sieve.misfit(attended[near]))
+            typical.append(self.sieve.misfit(attended[:: 1 + len(attended) // 32]))
+
+        misfit = torch.cat(misfits)
+        limit = max(_SIEVE_MISFIT, _SIEVE_RATIO * float(torch.cat(typical).median()))
+        count = min(int((misfit < limit).sum()), max(room, int((misfit < 2).sum())))
+        best = misfit.topk(count, largest=False).indices.sort().values
+        pairs = torch.cat(found)[best]
+        return pairs // len(self.tokens), self.tokens[pairs % len(self.tokens)], misfit[best]
+
+    def _advance(
+        self, past: list[_Past], prefix: Tensor, hidden: Tensor
+    ) -> tuple[list[_Past], list[Tensor]]:
+        """Run candidates through the blocks. Return their pasts, and each deeper misfit."""
+        adapter, extended, misfits = self.model.adapter, [], []
+        for index, (keys, values) in enumerate(past):
+            step = adapter.start_block(index, hidden)
+            query, key, value = (part[:, :, None] for part in step[1:])
+            own = _Past(keys[prefix], values[prefix])
+            block = adapter.finish_block(index, hidden, _attend(query, key, value, own)[:, 0])
+            hidden = block.hidden
+            extended.append(_Past(torch.cat([own.keys, key], 2), torch.cat([own.values, value], 2)))
+            if index in self.deeper:
+                misfits.append(self.deeper[index].misfit(block.mlp_input))
+        return extended, misfits
 
 
-def _attend(step: Attention, keys: Tensor, values: Tensor) -> Tensor:
-    """Return the attention output of every token after every prefix.
+def _attend(query: Tensor, key: Tensor, value: Tensor, past: _Past) -> Tensor:
+    """Return the attention output of candidate tokens, each placed directly after a prefix.
 
     Args:
-        step: The candidate tokens' queries, keys and values.
-        keys: The prefixes' keys, shape (prefixes, heads, length, head width).
-        values: Their values, of the same shape.
+        query: Shape (heads, tokens, head width), or with prefixes in front if they differ.
+        key: Of the same shape.
+        value: Of the same shape.
+        past: The prefixes.
 
     Returns:
         Shape (prefixes, tokens, width).
     """
-    query, key, value = (x.transpose(0, 1) for x in step[1:])
-    on_past = query @ keys.transpose(2, 3)
-    on_self = (query * key).sum(-1, keepdim=True).expand(len(keys), -1, -1, -1)
+    on_past = query @ past.keys.transpose(2, 3)
+    on_self = (query * key).sum(-1, keepdim=True).expand(len(past.keys), -1, -1, -1)
     weights = torch.cat([on_past, on_self], dim=-1).softmax(-1)
-    attended = (weights[..., :-1] @ values).addcmul_(weights[..., -1:], value)
+    attended = (weights[..., :-1] @ past.values).addcmul_(weights[..., -1:], value)
     return attended.transpose(1, 2).flatten(2)

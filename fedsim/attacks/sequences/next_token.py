@@ -37,13 +37,20 @@ class NextTokenReader:
         confident: Whether it gives that prediction over 90%.
     """
 
-    def __init__(self, model: Model, hidden: Tensor) -> None:
-        """Prepare for prefixes with final residual streams `hidden`, shape (prefixes, width)."""
+    def __init__(self, model: Model, hidden: Tensor, scale: Tensor) -> None:
+        """
+        Args:
+            model: The global model.
+            hidden: The prefixes' final residual streams, shape (prefixes, width).
+            scale: The factors that the gradients were multiplied by, shape (width,).
+        """
         norm, head = model.adapter.final_norm, model.parameter(model.adapter.head)
         self._rows = head * norm.weight
         self._rows -= self._rows.mean(1, keepdim=True)
         # Only differences of rows matter, and float32 keeps more of them without the mean.
         self._rows -= self._rows.mean(0)
+        self._unit = float(scale.mean())  # keeps float32 in range
+        self._rows *= (scale / self._unit).float()
         self._row_energy = torch.linalg.vector_norm(self._rows, dim=1).square()
         predicted = (norm(hidden) @ head.T).softmax(1)
         self._expected = predicted @ self._rows
@@ -51,10 +58,13 @@ class NextTokenReader:
         self.likeliest: list[int] = top.indices.tolist()
         self.confident: list[bool] = (top.values > 0.9).tolist()
         centered = (hidden - hidden.mean(1, keepdim=True)).double()
-        self._scale = (centered.square().mean(1) + norm.eps).sqrt()
-        self._state = centered / self._scale[:, None] / hidden.shape[1] ** 0.5
+        self._sigma = (centered.square().mean(1) + norm.eps).sqrt()
+        state = centered / self._sigma[:, None] / hidden.shape[1] ** 0.5
+        self._state, self._dual = state * scale, state / scale
 
-    def read(self, node: int, gradient: Tensor, *, known: list[int], noise: float) -> Reading:
+    def read(
+        self, node: int, gradient: Tensor, *, known: list[int], noise: float, search: bool
+    ) -> Reading:
         """Return the tokens after a prefix, searching only if the `known` ones fall short.
 
         Args:
@@ -62,11 +72,13 @@ class NextTokenReader:
             gradient: Its share of the update, shape (width,).
             known: Tokens already seen to follow it.
             noise: The expected energy of `gradient`'s error.
+            search: Whether to look for several tokens. If not, one is enough.
         """
-        allowed = 4 * noise + 1e-5 * float(gradient.square().sum())
+        allowed = 1.6 * noise + 1e-5 * float(gradient.square().sum())
         tokens = list(known)
         weights, residual = self._fit(node, gradient, tokens)
-        while residual.square().sum() > allowed and len(tokens) < len(known) + _MOST_ENDINGS:
+        most = len(known) + _MOST_ENDINGS if search else 1
+        while residual.square().sum() > allowed and len(tokens) < most:
             tokens.append(self.best_token(node, residual, beside=tokens))
             weights, residual = self._fit(node, gradient, tokens)
 
@@ -74,11 +86,14 @@ class NextTokenReader:
         if not exact:
             tokens = known or tokens[:1]
             weights, _ = self._fit(node, gradient, tokens)
-        # A wrong early pick loses its weight once the right tokens are in.
-        floor = 0.01 * float(weights.max())
-        pairs = zip(tokens, weights.tolist(), strict=True)
+        # A wrong pick, or a false prefix, has no weight once the right tokens are in.
+        directions = self._directions(node, tokens)
+        error = torch.linalg.pinv(directions).norm(dim=0) * (noise / len(gradient)) ** 0.5
+        real = weights > (4 * error).clamp(min=0.01 * float(weights.max()))
+        real[weights.argmax()] = True
+        pairs = zip(tokens, weights.tolist(), real.tolist(), strict=True)
         return Reading(
-            weights={token: weight for token, weight in pairs if weight > floor},
+            weights={token: weight for token, weight, keep in pairs if keep},
             exact=exact,
             precise=exact and noise < 1e-3 * float(gradient.square().sum()),
         )
@@ -99,9 +114,9 @@ class NextTokenReader:
         return int(cosine.argmax())
 
     def _directions(self, node: int, tokens: list[int]) -> Tensor:
-        state = self._state[node]
+        state, dual = self._state[node], self._dual[node]
         pull = (self._rows[tokens] - self._expected[node]).double()
-        return (pull - (pull @ state)[:, None] * state) / self._scale[node]
+        return (pull - (pull @ dual)[:, None] * state) * self._unit / self._sigma[node]
 
     def _fit(self, node: int, gradient: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
         directions = self._directions(node, tokens)

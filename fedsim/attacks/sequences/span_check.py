@@ -2,16 +2,18 @@
 
 The idea is DAGER's (Petrov et al., 2024): while a batch has fewer distinct prefixes than the
 model is wide, a layer's update spans exactly the inputs that the layer saw. The search differs.
-Tokens come from one nearest-neighbor query, prefixes are tested on the first attention output
-instead of the second block, and the last MLP supplies the endings and checks the result.
+Tokens come from one nearest-neighbor query, prefixes are sifted on the first attention output
+before any deeper layer runs, and the last MLP supplies the endings and checks the result.
 """
+
+import math
 
 from pydantic import Field
 from torch import Tensor
 
 from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.sequences.endings import finish_sentences
-from fedsim.attacks.sequences.growth import grow_prefixes
+from fedsim.attacks.sequences.growth import Grower
 from fedsim.attacks.sequences.prefix_tree import PrefixTree
 from fedsim.attacks.sequences.vocabulary import candidate_tokens
 from fedsim.attacks.subspace import InputSpan
@@ -23,30 +25,34 @@ _NO_SPAN = (
     "tokens than the model is wide."
 )
 _INCOMPLETE = (
-    "The sentences found do not explain the whole update, as happens with dropout, several local "
-    "steps, a frozen last block or a batch near the model's width."
+    "The sentences found do not explain the whole update, as happens with noise, dropout, AdamW, "
+    "several local steps, a frozen last block or a batch near the model's width."
 )
-_CLEAR_GAP = 4.0  # ratio of misfits that separates used tokens from the rest
+_CLEAR_GAP = 2.0  # ratio of misfits that separates used tokens from the rest
+_MOST_ATTEMPTS = 6
 
 
 class SpanCheck(Attack):
     """Recover sentences exactly while they hold fewer tokens than the model is wide."""
 
-    tolerance: float = Field(10.0, gt=1)
-    """How many times its expected noise a candidate may lie outside the span, at first."""
+    tolerance: float = Field(20.0, gt=1)
+    """How many times its expected noise a prefix may lie outside the spans, at first."""
 
     def run(self, observation: Observation) -> Guess:
         model, first = observation.model, observation.model.adapter.blocks[0]
+        for name in (first.attention_in, first.attention_out):
+            observation.require(name, part="the first block's attention")
         token_span = _span(observation, first.attention_in)
         if token_span is None:
             return Guess(tokens=(), sequences=(), note=_NO_SPAN)
         bag = self._bag(model, token_span)
-        prefix_span = _span(observation, first.attention_out)
-        if prefix_span is None or not len(bag):
-            note = _INCOMPLETE if prefix_span else _NO_SPAN
+        sieve = _span(observation, first.attention_out)
+        if sieve is None or not len(bag):
+            note = _INCOMPLETE if sieve else _NO_SPAN
             return Guess(tokens=tuple(bag.tolist()), sequences=(), note=note)
 
-        found = finish_sentences(observation, self._prefixes(model, bag, prefix_span))
+        tree = self._prefixes(Grower(model, bag, sieve, _deeper_spans(observation)))
+        found = finish_sentences(observation, tree)
         tokens = {token for sentence in found.sentences for token in sentence.ids}
         return Guess(
             tokens=tuple(sorted(tokens if found.complete else tokens.union(bag.tolist()))),
@@ -55,32 +61,43 @@ class SpanCheck(Attack):
         )
 
     def _bag(self, model: Model, span: InputSpan) -> Tensor:
-        """Return the tokens within the tolerance, or below the widest gap above it."""
+        """Return the tokens near the span, up to the last clear gap in their misfits."""
         tokens, misfit = candidate_tokens(model, span)
         ordered = misfit.sort().values.clamp(min=self.tolerance)[: span.rank + 1]
-        gap, last = (ordered[1:] / ordered[:-1]).max(0)
-        limit = ordered[last] if gap > _CLEAR_GAP else self.tolerance
-        return tokens[misfit <= limit].sort().values
+        before_gap = ordered[:-1][ordered[1:] > _CLEAR_GAP * ordered[:-1]]
+        return tokens[misfit <= max([self.tolerance, *before_gap.tolist()])].sort().values
 
-    def _prefixes(self, model: Model, bag: Tensor, span: InputSpan) -> PrefixTree:
-        """Grow prefixes, loosening the test until they number about the span's rank.
+    def _prefixes(self, grower: Grower) -> PrefixTree:
+        """Grow prefixes, loosening the test until they are as many as the span's rank.
 
-        Over several local steps the weights drift, so true inputs miss by more than rounding.
+        Faint prefixes miss by more than the noise, and so do all once the weights have drifted
+        over several local steps.
         """
-        best = PrefixTree()
-        for looser in range(12):
-            tree = grow_prefixes(model, bag, span, tolerance=self.tolerance * 3**looser)
-            if abs(len(tree) - span.rank) < abs(len(best) - span.rank):
-                best = tree
-            if len(tree) >= 0.98 * span.rank:
+        trees, tolerance, rank = [], self.tolerance, grower.sieve.rank
+        for _ in range(_MOST_ATTEMPTS):
+            tree, nearest_miss = grower.grow(tolerance)
+            trees.append(tree)
+            if len(tree) >= rank or math.isinf(nearest_miss):
                 break
-        return best
+            # Far from the rank, take large steps.
+            tolerance = nearest_miss * (1.5 if len(tree) > 0.8 * rank else 8)
+        return min(trees, key=lambda tree: max(len(tree) - rank, 4 * (rank - len(tree))))
+
+
+def _deeper_spans(observation: Observation) -> dict[int, InputSpan]:
+    """Return the MLP input spans of up to three early blocks, avoiding the first if possible."""
+    blocks = observation.model.adapter.blocks
+    # A classifier's last MLP has a gradient only where a record ends.
+    usable = range(len(blocks) - (observation.model.task == "classification"))
+    spans = {index: _span(observation, blocks[index].mlp_in) for index in usable[:4][-3:]}
+    return {index: span for index, span in spans.items() if span}
 
 
 def _span(observation: Observation, name: str) -> InputSpan | None:
-    model = observation.model
-    update = observation.require(name, part="the first block's attention")
+    if name not in observation.update:
+        return None
+    adapter = observation.model.adapter
     return InputSpan.from_update(
-        model.adapter.inputs_by_outputs(update),
-        model.adapter.inputs_by_outputs(model.parameter(name)),
+        adapter.inputs_by_outputs(observation.update[name]),
+        adapter.inputs_by_outputs(observation.model.parameter(name)),
     )

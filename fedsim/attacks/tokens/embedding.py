@@ -9,6 +9,7 @@ from fedsim.attacks.subspace import rounding_variance
 from fedsim.guess import Guess
 
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
+_ROWS_PER_WIDTH = 16  # the largest rows set the covariance; the rest cost time and add little
 
 
 class EmbeddingTokens(Attack):
@@ -55,7 +56,8 @@ def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
         return torch.zeros(rows, dtype=torch.bool)
     # Level the large rows, without magnifying the small ones, which are mostly rounding.
     scale = size.hypot(size.quantile(0.99).clamp(min=size.max() * 1e-6))
-    level = (update / scale).double()
+    large = size.flatten().argsort(descending=True)[: _ROWS_PER_WIDTH * width]
+    level = (update[large] / scale[large]).double()
     energies, directions = torch.linalg.eigh(level.T @ level)
 
     # The weakest directions hold only noise, such as DP-SGD's.
@@ -67,6 +69,7 @@ def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
         return pulled
 
     whiten = directions / energies.clamp(min=energies[-1] * 1e-12).sqrt()
-    leverage = (level.float() @ whiten.float()).square().sum(1)
-    typical = torch.maximum(leverage[pulled].median(), 2 * leverage.median())
+    leverage = torch.zeros(rows)
+    leverage[large] = (level @ whiten).square().sum(1).float()
+    typical = torch.maximum(leverage[pulled].median(), 2 * leverage[large].median())
     return pulled | (leverage >= typical)

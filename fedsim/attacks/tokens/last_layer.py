@@ -21,7 +21,7 @@ _NO_FLOOR = (
 )
 _ROWS_PER_WIDTH = 4  # constraints kept; the rest are slack, and only add noise
 _CANDIDATE_LEVERAGE = 0.2  # a label has at least 0.5 before noise
-_PENALTY = 1e4
+_PENALTIES = (1e1, 1e2, 1e3, 1e4)
 _FEASIBLE = 0.9  # share of the unconstrained optimum that a label keeps
 
 
@@ -36,7 +36,9 @@ class LastLayerTokens(Attack):
         variance = rounding_variance(model.parameter(model.adapter.head), update)
 
         # Once to find the rows that carry the signal, and again on those alone.
-        (tokens,) = torch.where(update.square().sum(1) > 25 * variance.sum(1))
+        strength = update.norm(dim=1).square() / variance.sum(1)
+        tokens = strength.argsort(descending=True)[: int((strength > 25).sum())]
+        tokens = tokens[: 4 * _ROWS_PER_WIDTH * update.shape[1]]
         for _ in range(2):
             points = _points(update[tokens], variance[tokens])
             if points is None:
@@ -49,8 +51,12 @@ class LastLayerTokens(Attack):
         certain = _outside_state_cone(update, variance, model.adapter.final_norm)
         if certain.sum() > 2 * points.shape[1]:  # the norm itself moved between local steps
             certain[:] = False
-        (unsure,) = torch.where((points.square().sum(1) > _CANDIDATE_LEVERAGE) & ~certain[tokens])
-        certain[tokens[unsure]] = _separable(points, unsure)
+        leverage = points.square().sum(1)
+        certain[tokens[leverage > 1 - 0.1 / _PENALTIES[-1]]] = True  # r = −q_c already solves it
+        (unsure,) = torch.where((leverage > _CANDIDATE_LEVERAGE) & ~certain[tokens])
+        for penalty in _PENALTIES:  # a mild penalty converges sooner, and rules most out
+            unsure = unsure[_separable(points, unsure, penalty)]
+        certain[tokens[unsure]] = True
         return Guess(tokens=tuple(certain.nonzero().flatten().tolist()))
 
 
@@ -87,20 +93,21 @@ def _outside_state_cone(update: Tensor, variance: Tensor, norm: nn.LayerNorm) ->
     return rest - radius * mass > 6 * noise * (1 + (radius + offset.norm()) / offset.sum().abs())
 
 
-def _separable(points: Tensor, candidates: Tensor) -> Tensor:
+def _separable(points: Tensor, candidates: Tensor, penalty: float) -> Tensor:
     """Minimize ½‖r‖² + r·q_c + ½ penalty Σ min(0, r·q_j)² for each candidate c.
 
     Args:
         points: Orthonormal columns, shape (tokens, rank).
         candidates: The rows to test.
+        penalty: The price of violating a constraint.
     """
     own, each = points[candidates], torch.arange(len(candidates))
-    condition = 1 + _PENALTY
+    condition = 1 + penalty
     momentum = (condition**0.5 - 1) / (condition**0.5 + 1)
     r = ahead = -own
     for _ in range(int(5 * condition**0.5)):  # Nesterov's method gains a factor e in √condition
         violation = (ahead @ points.T).clamp_(max=0)
         violation[each, candidates] = 0
-        stepped = ahead - (ahead + own + _PENALTY * violation @ points) / condition
+        stepped = ahead - (ahead + own + penalty * violation @ points) / condition
         r, ahead = stepped, stepped + momentum * (stepped - r)
     return -(r * own).sum(1) > _FEASIBLE * own.square().sum(1)

@@ -1,0 +1,3 @@
+# What does DP-SGD stop, and what does it cost? Compare with leak.yaml.
+defenses:
+  dp_sgd: {epsilon: 8, delta: 1.0e-5, clip: 1.0}
