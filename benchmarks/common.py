@@ -81,6 +81,7 @@ def client_step(
         backward pass and the optimizer's step.
     """
     network = model.network
+    network.loss_type = "ForCausalLM"  # GPT-2 falls back to it anyway, with a warning
     rows = [torch.tensor(example.ids) for example in batch]
     padded = pad_sequence(rows, batch_first=True, padding_value=-100)
     labels = padded if model.task == "causal_lm" else torch.tensor([e.label for e in batch])

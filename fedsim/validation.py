@@ -24,8 +24,8 @@ def validate(schema: type[T], values: Mapping[str, Any], *, under: str = "") -> 
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():
-            key, owner = _locate(schema, detail["loc"])
-            key = ".".join(part for part in (under, *key) if part)
+            parts, owner = _locate(schema, detail["loc"])
+            key = ".".join(part for part in (under, *parts) if part)
             # A union fails once for each of its members; the first says enough.
             problems.setdefault(key, _describe(detail, owner))
         lines = [f"{key}: {text}" if key else text for key, text in problems.items()]

@@ -79,13 +79,14 @@ def _draw(
         for index, (label, color, marker) in enumerate(styles):
             if (line := lines.get(label)) is None:
                 continue
-            # Later runs are drawn thinner, so that equal results all stay visible.
+            # Later runs are drawn thinner, then dashed, so that equal results all stay visible.
             size = max(1.0, 2.0 - 0.5 * index) if len(labels) > 1 else 1.3
             axes.plot(
                 list(line.values),
                 list(line.values.values()),
                 label=label,
                 color=color,
+                linestyle="--" if index >= 2 else "-",
                 marker=marker if len(line.values) <= 25 else "",
                 linewidth=2.2 * size,
                 markersize=6.5 * size,

@@ -27,7 +27,7 @@ class _Options(Settings):
 
 def build_strategy(choice: Choice) -> Strategy:
     """Return the chosen strategy, with its options checked against its constructor."""
-    kind = plugins.find("strategies", choice.name, Strategy)  # type: ignore[type-abstract]
+    kind = plugins.find("strategies", choice.name, Strategy)
     options = validate(options_of(kind), choice.options, under="strategy")
     try:
         strategy = kind(**{name: getattr(options, name) for name in options.model_fields_set})

@@ -20,6 +20,7 @@ from fedsim.attacks.subspace import rounding_variance, whitening_scales
 from fedsim.guess import Sentence
 from fedsim.models.model import Model
 
+_FORWARD_ERROR = 3e-5  # by which our float32 activations may differ after every block
 _ABOVE_NOISE = 2.0  # energy ratio at which a prefix's gradient counts as present
 
 
@@ -92,11 +93,15 @@ def _separate(activations: Tensor, update: Tensor, weight: Tensor) -> _Gradients
     # A prefix that was missed, or weights that drifted, leave a pattern in the residual.
     strongest = float(torch.linalg.eigvalsh((residual.T @ residual).float())[-1])
     edge = level / update.shape[1] * sum(size**0.5 for size in update.shape) ** 2
-    return _Gradients(values, column_scale, inverse.diagonal() * level, strongest <= 1.5 * edge)
+    complete = strongest <= 1.5 * edge + _FORWARD_ERROR**2 * float(target.square().sum())
+    noise = inverse.diagonal() * level + _FORWARD_ERROR**2 * values.square().sum(1).max()
+    return _Gradients(values, column_scale, noise, complete)
 
 
 def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> Iterator[Sentence]:
-    ends = found.present.nonzero().flatten().tolist() if found.complete else tree.leaves()
+    ends = found.present.nonzero().flatten().tolist()
+    if not found.complete:  # what was missed leaks into the prefixes near it
+        ends = [leaf for leaf in tree.leaves() if leaf in ends] or tree.leaves()
     for node in ends:
         yield _sentence(model, tree.ids(node), verified=found.complete)
 

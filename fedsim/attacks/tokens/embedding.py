@@ -62,7 +62,8 @@ def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
 
     # The weakest directions hold only noise, such as DP-SGD's.
     noise = (update @ directions[:, : width // 16].float()).square().mean(1).median()
-    noise = 2 * torch.maximum(noise, rounding)
+    shrinkage = max(1 - (width / len(large)) ** 0.5, 0.1) ** 2  # from picking the weakest
+    noise = torch.maximum(noise / shrinkage, 2 * rounding)
     away = torch.nn.functional.normalize(level.mean(0), dim=0).float()
     pulled = -(update @ away) > norm.isf(_FALSE_ALARMS / rows) * noise.sqrt()
     if not pulled.any():

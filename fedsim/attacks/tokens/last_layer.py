@@ -21,7 +21,7 @@ _NO_FLOOR = (
 )
 _ROWS_PER_WIDTH = 4  # constraints kept; the rest are slack, and only add noise
 _CANDIDATE_LEVERAGE = 0.2  # a label has at least 0.5 before noise
-_PENALTIES = (1e1, 1e2, 1e3, 1e4)
+_PENALTIES = (1e1, 1e2, 1e3, 1e4, 1e5)
 _FEASIBLE = 0.9  # share of the unconstrained optimum that a label keeps
 
 
@@ -52,12 +52,13 @@ class LastLayerTokens(Attack):
         if certain.sum() > 2 * points.shape[1]:  # the norm itself moved between local steps
             certain[:] = False
         leverage = points.square().sum(1)
-        certain[tokens[leverage > 1 - 0.1 / _PENALTIES[-1]]] = True  # r = −q_c already solves it
+        certain[tokens[leverage > 1 - 1e-5]] = True  # r = −q_c already solves it
         (unsure,) = torch.where((leverage > _CANDIDATE_LEVERAGE) & ~certain[tokens])
         for penalty in _PENALTIES:  # a mild penalty converges sooner, and rules most out
             unsure = unsure[_separable(points, unsure, penalty)]
         certain[tokens[unsure]] = True
-        return Guess(tokens=tuple(certain.nonzero().flatten().tolist()))
+        found = tuple(certain.nonzero().flatten().tolist())
+        return Guess(tokens=found, note="" if found else _NO_FLOOR)
 
 
 def _points(rows: Tensor, variance: Tensor) -> Tensor | None:

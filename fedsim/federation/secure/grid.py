@@ -63,8 +63,9 @@ class MaskingGrid(GridDecorator):
         mean = unflatten(self._encoding.decode(total, share=weight / whole), exchange.layout)
         exchange.traffic.contributors = survivors
         exchange.overhear(Upload("sum", tuple(survivors), mean))
-        content = {"arrays": to_record(mean), "metrics": MetricRecord({"num-examples": weight})}
-        return [Message(RecordDict(content), reply_to=orders[survivors[0]])]
+        metrics = MetricRecord({"num-examples": weight})
+        content = RecordDict({"arrays": to_record(mean), "metrics": metrics})
+        return [Message(content, reply_to=orders[survivors[0]])]
 
     def _add_uploads(
         self,

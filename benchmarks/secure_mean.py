@@ -1,0 +1,70 @@
+"""The masked mean's error and size, with clients dropping out at each stage."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedsim import load_config
+from fedsim.federation.client_app import make_client_app
+from fedsim.federation.engines.local import LocalGrid
+from fedsim.federation.protocol import Exchange, Member, RoundAborted
+from fedsim.federation.secure.messages import KEY, Stage
+from fedsim.federation.secure.plugin import SecureAggregation
+from fedsim.update import Arrays
+from fedsim.wire import arrays_in, to_record
+
+VALUES, CLIENTS = 1_000_000, 9
+
+
+@dataclass
+class FixedClient:
+    weight: int
+    values: np.ndarray
+
+    def update(self, server_round: int, weights: Arrays) -> Arrays:
+        return {"w": self.values}
+
+
+def measure(clients: list[FixedClient], stage: Stage, dropouts: int) -> str:
+    def fault(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        if (
+            message.content[KEY]["stage"] == stage
+            and context.node_config["partition-id"] < dropouts
+        ):
+            raise ConnectionError
+        return call_next(message, context)
+
+    config, protocol = load_config({"clients": {"count": CLIENTS}}), SecureAggregation()
+    app = make_client_app(clients.__getitem__, [fault, protocol.client_mod(config)])
+    grid = LocalGrid(app, clients=CLIENTS)
+    cohort = {node: Member(n, clients[n].weight) for n, node in enumerate(grid.get_node_ids())}
+    exchange = Exchange(1, cohort, {"w": (VALUES,)}, overhear=lambda upload: None)
+    order = RecordDict({"arrays": to_record({}), "config": ConfigRecord({"server-round": 1})})
+    messages = [Message(order, node, "train") for node in cohort]
+    try:
+        (reply,) = protocol.wrap_grid(grid, exchange, config).send_and_receive(messages)
+    except RoundAborted:
+        return "aborted | –"
+    counted = [clients[n] for n in exchange.traffic.contributors]
+    plain = np.average([c.values for c in counted], axis=0, weights=[c.weight for c in counted])
+    error = np.linalg.norm(arrays_in(reply)["w"] - plain) / np.linalg.norm(plain)
+    return f"{error:.1e} | {exchange.traffic.received_bytes / len(counted) / VALUES:.3f}"
+
+
+def main() -> None:
+    generator = np.random.default_rng(0)
+    clients = [
+        FixedClient(int(weight), generator.normal(0, 1e-4, VALUES).astype(np.float32))
+        for weight in generator.integers(32, 1000, CLIENTS)
+    ]
+    print("| Dropouts | At stage | Relative error | Bytes a value |\n|---|---|---|---|")
+    print(f"| 0 | – | {measure(clients, Stage.ADVERTISE, 0)} |")
+    for dropouts in (CLIENTS // 2, CLIENTS // 2 + 1):
+        for stage in Stage:
+            print(f"| {dropouts} | {stage} | {measure(clients, stage, dropouts)} |")
+
+
+if __name__ == "__main__":
+    main()
