@@ -1,0 +1,97 @@
+import dataclasses
+
+import pytest
+import torch
+
+from fedsim import NotApplicable, load_model
+from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
+from fedsim.attacks.sequences.span_check import SpanCheck
+from fedsim.attacks.sequences.strongest import Sequences
+
+
+def read(observation):
+    return sorted(sentence.text for sentence in Sequences().run(observation).sequences)
+
+
+def without(observation, part):
+    update = {name: delta for name, delta in observation.update.items() if part not in name}
+    return dataclasses.replace(observation, update=update)
+
+
+@pytest.mark.parametrize("options", [{}, {"tied": False}, {"task": "classification"}], ids=str)
+@pytest.mark.parametrize("lr", [1e-3, 0.1])
+def test_padded_batch_is_read_exactly_and_verified(options, lr, observe, texts):
+    model = load_model(**options)
+    guess = Sequences().run(observe(model, texts[:12], lr=lr))
+    assert sorted(sentence.text for sentence in guess.sequences) == sorted(texts[:12])
+    assert all(sentence.verified for sentence in guess.sequences)
+    assert set(guess.tokens) == {token for text in texts[:12] for token in model.encode(text)}
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "classification"])
+def test_prefixes_branches_and_repeated_words_are_kept_apart(task, observe):
+    batch = ["My dog is sick", "My dog is sick again", "My dog is happy", "no no no no", "Zoë ☂"]
+    assert read(observe(load_model(task=task), batch)) == sorted(batch)
+
+
+def test_a_record_that_occurs_twice_is_reported_twice(tiny, observe, texts):
+    batch = [*texts[:4], texts[0]]
+    assert read(observe(tiny, batch)) == sorted(batch)
+
+
+def test_frozen_embeddings_and_head_hide_nothing(tiny, observe, texts):
+    assert read(without(without(observe(tiny, texts[:6]), "wte"), "wpe")) == sorted(texts[:6])
+
+
+def test_frozen_last_block_costs_only_the_last_token_and_the_proof(tiny, observe, texts):
+    guess = Sequences().run(without(observe(tiny, texts[:4]), ".h.1."))
+    assert {s.ids for s in guess.sequences} == {tiny.encode(text)[:-1] for text in texts[:4]}
+    assert not any(sentence.verified for sentence in guess.sequences)
+
+
+def test_frozen_first_block_is_a_reason_and_not_a_score(tiny, observe, texts):
+    with pytest.raises(NotApplicable, match="first block"):
+        SpanCheck().run(without(observe(tiny, texts[:4]), ".h.0."))
+
+
+def test_faint_noise_does_not_stop_it(tiny, observe, texts):
+    seen = observe(tiny, texts[:6])
+    noisy = {name: delta + 2e-8 * torch.randn_like(delta) for name, delta in seen.update.items()}
+    assert read(dataclasses.replace(seen, update=noisy)) == sorted(texts[:6])
+
+
+def test_two_small_steps_are_read_and_nothing_false_is_verified(tiny, observe, texts):
+    guess = Sequences().run(observe(tiny, texts[:4], texts[4:8], lr=1e-3))
+    assert len({sentence.text for sentence in guess.sequences} & set(texts[:8])) >= 7
+    assert all(s.text in texts[:8] for s in guess.sequences if s.verified)
+
+
+def test_dropout_still_gives_the_tokens_and_says_what_went_wrong(observe, texts):
+    model = load_model(dropout=0.1)
+    guess = Sequences().run(observe(model, texts[:4]))
+    assert set(guess.tokens) == {token for text in texts[:4] for token in model.encode(text)}
+    assert not any(sentence.verified for sentence in guess.sequences)
+    assert "dropout" in guess.note
+
+
+def test_update_without_signal_gives_nothing(tiny, without_signal):
+    guess = Sequences().run(without_signal(tiny))
+    assert (guess.tokens, guess.sequences) == ((), ())
+
+
+def test_tree_runs_the_network_as_hugging_face_does(tiny):
+    tree = PrefixTree()
+    first = tree.add(ROOT, 5)
+    tree.add(first, 6)
+    leaf = tree.add(tree.add(first, 7), 8)
+    ours = tiny.adapter.final_norm(tree.last_block(tiny.adapter).hidden)[leaf]
+    theirs = tiny.network.transformer(torch.tensor([[5, 7, 8]])).last_hidden_state[0, -1]
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("task", ["causal_lm", "classification"])
+def test_pretrained_model_is_read_exactly(task, observe, texts):
+    model = load_model("distilbert/distilgpt2", task=task)
+    batch = [*texts[:7], "They needn't have come."]
+    assert read(observe(model, batch)) == sorted(batch)

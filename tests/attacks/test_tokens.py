@@ -1,0 +1,73 @@
+import dataclasses
+
+import pytest
+import torch
+
+from fedsim import NotApplicable, load_model
+from fedsim.attacks.tokens.embedding import EmbeddingTokens
+from fedsim.attacks.tokens.last_layer import LastLayerTokens
+from fedsim.scoring.metrics import token_metrics
+
+
+@pytest.fixture(scope="module")
+def untied():
+    return load_model(tied=False)
+
+
+def tokens(model, batch, part=slice(None)):
+    return {token for text in batch for token in model.encode(text)[part]}
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_untied_rows_are_exactly_the_inputs(optimizer, untied, observe, texts):
+    guess = EmbeddingTokens().run(observe(untied, texts[:16], optimizer=optimizer))
+    assert set(guess.tokens) == tokens(untied, texts[:16], slice(-1))
+
+
+def test_untied_rows_stand_out_of_light_noise(untied, observe, texts):
+    seen = observe(untied, texts[:8])
+    noisy = {name: delta + 1e-6 * torch.randn_like(delta) for name, delta in seen.update.items()}
+    guess = EmbeddingTokens().run(dataclasses.replace(seen, update=noisy))
+    assert set(guess.tokens) == tokens(untied, texts[:8], slice(-1))
+
+
+@pytest.mark.parametrize("size", [1, 8, 64])
+def test_tied_rows_give_the_tokens_without_their_count(size, tiny, observe, texts):
+    guess = EmbeddingTokens().run(observe(tiny, texts[:size]))
+    assert token_metrics(tokens(tiny, texts[:size]), guess.tokens)["token_f1"] > 0.98
+
+
+def test_linear_program_finds_exactly_the_labels(untied, observe, texts):
+    batch = list({untied.encode(text)[0]: text for text in texts}.values())[:8]
+    guess = LastLayerTokens().run(observe(untied, batch))
+    assert set(guess.tokens) == tokens(untied, batch, slice(1, None))
+
+
+def test_linear_program_claims_nothing_above_the_rank_limit(untied, observe):
+    generator = torch.Generator().manual_seed(0)
+    batch = [untied.decode(row) for row in torch.randint(300, 1700, (20, 40), generator=generator)]
+    guess = LastLayerTokens().run(observe(untied, batch))
+    assert guess.tokens == ()
+    assert "more tokens than the model is wide" in guess.note
+
+
+def test_linear_program_does_not_apply_to_a_classifier(observe, texts):
+    with pytest.raises(NotApplicable, match="class"):
+        LastLayerTokens().run(observe(load_model(task="classification"), texts[:2]))
+
+
+@pytest.mark.parametrize("attack", [EmbeddingTokens(), LastLayerTokens()], ids=repr)
+def test_update_without_signal_gives_nothing(attack, tiny, untied, without_signal):
+    assert attack.run(without_signal(tiny)).tokens == ()
+    assert attack.run(without_signal(untied)).tokens == ()
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("attack", "tied", "part"),
+    [(EmbeddingTokens(), True, slice(None)), (LastLayerTokens(), False, slice(1, None))],
+)
+def test_pretrained_model_gives_its_tokens(attack, tied, part, observe, texts):
+    model = load_model("distilbert/distilgpt2", tied=tied)
+    guess = attack.run(observe(model, texts[:12]))
+    assert token_metrics(tokens(model, texts[:12], part), guess.tokens)["token_f1"] > 0.93

@@ -1,0 +1,111 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import save_file
+
+from fedsim import Run
+from fedsim.cli import main
+
+
+@pytest.fixture
+def fedsim(monkeypatch, capsys, tmp_path):
+    """Run a command, and return its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def fedsim(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return fedsim
+
+
+def test_help_imports_no_torch():
+    code = "import sys, fedsim.cli; sys.exit(bool({'torch', 'flwr', 'numpy'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_demo_tells_the_whole_story_about_the_users_sentence(fedsim, tmp_path):
+    status, out, _ = fedsim("demo", "--text", "I [bold]hate\x1b[2J Mondays", "--out", "demo")
+    assert status == 0
+    # Trained on in all three acts, and read in two.
+    assert out.count("I [bold]hate\\x1b[2J Mondays") == 5
+    assert out.count("read 72 of 72") == 2
+    assert "no better than a blind guess" in out
+    runs = [Run(path.parent) for path in (tmp_path / "demo").glob("*/manifest.json")]
+    assert len(runs) == 3
+    assert len({run.manifest.data_sha256 for run in runs}) == 1
+    assert (tmp_path / "demo/report.html").exists()
+
+
+def test_run_prints_each_round_and_then_the_verdict(fedsim, root):
+    settings = ["--set", "rounds=2", "--set", "clients.count=1", "--set", "attacks=sequences"]
+    status, out, _ = fedsim("run", root / "configs/leak.yaml", *settings)
+    parts = ["Round 1", "1.00 (0.00)", "Round 2", "read 16 of 16", "leak-1"]
+    assert status == 0
+    assert [out.index(part) for part in parts] == sorted(out.index(part) for part in parts)
+
+
+def test_failed_run_exits_with_1(fedsim, root):
+    settings = ["--set", "defenses.secure_aggregation.max_value=1e-9"]
+    status, _, errors = fedsim("run", root / "configs/leak.yaml", *settings)
+    assert status == 1
+    assert "max_value" in errors
+
+
+def test_attack_on_a_file_prints_one_json_value(fedsim, tiny, observe, texts):
+    save_file(dict(observe(tiny, texts[:1]).update), "update.safetensors")
+    arguments = ["attack", "--model", "tiny", "--update", "update.safetensors"]
+    status, out, _ = fedsim(*arguments, "--set", "lr=0.01", "--set", "batch_size=1", "--json")
+    result, ids = json.loads(out), list(tiny.encode(texts[0]))
+    assert status == 0
+    assert result["sequences"] == [{"ids": ids, "text": texts[0], "verified": True}]
+    assert (result["tokens"], result["cpu_seconds"] > 0) == (sorted(set(ids)), True)
+    assert texts[0] in fedsim(*arguments)[1]
+    assert repr(tiny.decode(ids[1:2])) in fedsim(*arguments, "--attack", "embedding_tokens")[1]
+
+
+def test_attack_on_a_run_shows_scores_beside_baselines(fedsim, leak_run):
+    status, out, _ = fedsim("attack", leak_run.path, "--attack", "span_check")
+    assert (status, out.count("1.00 (0.00)")) == (0, 3)
+
+
+def test_report_rebuilds_the_same_page(fedsim, leak_run, tmp_path):
+    copy = shutil.copytree(leak_run.path, tmp_path / "copy")
+    (copy / "report.html").unlink()
+    assert fedsim("report", copy)[0] == 0
+    assert (copy / "report.html").read_bytes() == leak_run.report.read_bytes()
+
+
+def test_epsilon_prints_one_json_value(fedsim):
+    _, out, _ = fedsim("epsilon", "--sample-rate", 1, "--noise", 1, "--steps", 1, "--json")
+    assert json.loads(out)["epsilon"] == pytest.approx(4.377, abs=0.02)
+
+
+def test_list_shows_built_in_installed_and_file_plugins(fedsim, installed_plugins, root):
+    _, out, _ = fedsim("list", f"{root}/strategies/norm_clipping.py:NormClipping")
+    for part in ("sequences", "fixed_tokens", "noise_multiplier", "fedadam", "max_norm: 1.0"):
+        assert part in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run missing.yaml", "missing.yaml: No such file"),
+        ("report .", "not a run folder"),
+        ("attack --model tiny", "both --model and --update"),
+        ("attack --model tiny --update u --set lrr=1", "Did you mean 'lr'"),
+        ("epsilon --sample-rate 2 --noise 1 --steps 1", "--sample-rate"),
+        ("epsilon --sample-rate 1 --noise nan --steps 1", "--noise"),
+        ("demo --text a", "--text: 'a' has 1 token"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(arguments, message, fedsim):
+    status, _, errors = fedsim(*arguments.split())
+    assert (status, errors.count("\n")) == (2, 1)
+    assert message in errors

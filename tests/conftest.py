@@ -1,0 +1,111 @@
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from torch.nn.utils.rnn import pad_sequence
+
+import fedsim
+from fedsim.data.messages import generate_messages
+from fedsim.models.loading import clone
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+SMALL = {
+    "rounds": 1,
+    "data": {"max_records": 60},
+    "clients": {"batch_size": 4},
+    "attacks": [],
+    "eavesdrop": {"keep": "none"},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_network(request, monkeypatch):
+    """Fail any test that reaches out, unless it is marked as downloading."""
+
+    def refuse(*args, **kwargs):
+        pytest.fail(f"the test tried to use the network: {args}")
+
+    if not request.node.get_closest_marker("download"):
+        monkeypatch.setattr(socket, "getaddrinfo", refuse)
+        monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Shared, so a test must not change it."""
+    return fedsim.load_model()
+
+
+@pytest.fixture(scope="session")
+def texts():
+    return [record.text for record in generate_messages(64, seed=1)]
+
+
+@pytest.fixture(scope="session")
+def observe():
+    """Train as another framework would, with Hugging Face's own loss and padding."""
+
+    def observe(model, *batches, lr=0.01, optimizer=torch.optim.SGD):
+        trained = clone(model)
+        network = trained.network.train()
+        step = optimizer(network.parameters(), lr=lr)
+        torch.manual_seed(0)
+        for batch in batches:
+            rows = [torch.tensor(model.encode(text)) for text in batch]
+            ids = pad_sequence(rows, batch_first=True, padding_value=-100)
+            labels = ids if model.task == "causal_lm" else torch.arange(len(batch)) % 2
+            inputs = ids.where(ids >= 0, network.config.pad_token_id)
+            with torch.enable_grad():
+                network(input_ids=inputs, attention_mask=ids >= 0, labels=labels).loss.backward()
+            step.step()
+            step.zero_grad()
+        update = {k: p.detach() - model.parameter(k) for k, p in network.named_parameters()}
+        return fedsim.Observation(model, update)
+
+    return observe
+
+
+@pytest.fixture(scope="session")
+def run_small(tmp_path_factory):
+    """Run a quick experiment with some overrides."""
+
+    def run_small(*overrides, **options):
+        options.setdefault("out", tmp_path_factory.mktemp("run"))
+        return fedsim.run(SMALL, overrides=overrides, **options)
+
+    return run_small
+
+
+@pytest.fixture(scope="session")
+def leak_run(run_small):
+    return run_small(
+        "rounds=2",
+        "attacks=[embedding_tokens, last_layer_tokens, sequences]",
+        "eavesdrop.keep=first",
+        "data.plant=['<script>alert(1)</script> & [red]x[/red]']",
+    )
+
+
+@pytest.fixture(scope="session")
+def secure_run(run_small):
+    return run_small("attacks=sequences", "defenses=secure_aggregation", "eavesdrop.keep=all")
+
+
+@pytest.fixture(scope="session")
+def dp_run(run_small):
+    return run_small("rounds=2", "attacks=sequences", "defenses.dp_sgd.epsilon=8")
+
+
+@pytest.fixture
+def installed_plugins(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tests/fixtures/plugin_package")

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import kstest
+
+from fedsim import RunError, load_model
+from fedsim.config import ClientsConfig
+from fedsim.defenses import clipping
+from fedsim.defenses.accounting import guarantee
+from fedsim.defenses.dp_sgd import DpSgd
+from fedsim.defenses.randomness import Cryptographic, Seeded
+from fedsim.ledger import Entry
+from fedsim.models.loading import clone
+from fedsim.models.model import Example
+from fedsim.training.job import Job
+from fedsim.update import flatten
+
+
+def examples(model, texts):
+    return [Example(model.encode(text), index % 2) for index, text in enumerate(texts)]
+
+
+def one_at_a_time(model, parameters, batch, clip):
+    total, norms = [torch.zeros_like(p) for p in parameters], []
+    for example in batch:
+        ids = torch.tensor([example.ids])
+        labels = ids if model.task == "causal_lm" else torch.tensor([example.label])
+        grads = torch.autograd.grad(model.network(ids, labels=labels).loss, parameters)
+        norms.append(float(torch.cat([g.flatten() for g in grads]).double().norm()))
+        total = [t + g * min(1, clip / norms[-1]) for t, g in zip(total, grads, strict=True)]
+    return total, norms
+
+
+def train(model, batch, defense, *, history=(), seed=0, **settings):
+    """Return the flat update and the trainer's result."""
+    trained = clone(model)
+    job = Job(trained, batch, ClientsConfig(**settings), rounds=2, seed=seed, history=history)
+    result = defense.train(job)
+    return flatten(trained.weights()) - flatten(model.weights()), result
+
+
+@pytest.mark.parametrize(
+    ("options", "frozen"),
+    [
+        ({}, ()),
+        ({"tied": False}, ()),
+        ({"task": "classification"}, ()),
+        ({}, ("embeddings", "*bias")),
+    ],
+    ids=str,
+)
+def test_clipped_sum_equals_a_loop_over_examples(options, frozen, texts, monkeypatch):
+    monkeypatch.setattr(clipping, "_VALUES_AT_ONCE", 20_000_000)  # more than one pass
+    model = load_model(**options)
+    trainable = model.trainable(frozen)
+    for name, parameter in model.network.named_parameters():
+        parameter.requires_grad_(name in trainable)
+    parameters, batch = list(trainable.values()), examples(model, texts[:7])
+    clip = float(np.median(one_at_a_time(model, parameters, batch, 1)[1]))  # clips some, not all
+
+    expected, _ = one_at_a_time(model, parameters, batch, clip)
+    for _ in range(2):  # hooks left behind would double the second
+        actual = clipping.clipped_gradient_sum(model, parameters, batch, clip=clip)
+        torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("noise", ["seeded", "cryptographic"])
+def test_update_carries_the_noise_that_was_charged(noise, tiny, texts):
+    defense = DpSgd(noise_multiplier=3, clip=0.5, noise=noise)
+    update, result = train(tiny, examples(tiny, texts[:20]), defense, batch_size=4, lr=0.1)
+    assert update.std() == pytest.approx(0.1 * 3 * 0.5 / 4, rel=0.003)
+    assert (result.charge.sample_rate, result.charge.noise_multiplier) == (0.2, 3)
+
+
+def test_empty_batch_still_adds_noise_and_is_charged(tiny, texts):
+    defense, batch = DpSgd(noise_multiplier=1), examples(tiny, texts)
+    outcomes = (train(tiny, batch, defense, seed=seed, batch_size=1) for seed in range(30))
+    update, result = next(outcome for outcome in outcomes if not outcome[1].used)
+    assert update.std() == pytest.approx(0.03, rel=0.01)
+    assert result.guarantee.epsilon > 0
+
+
+def test_batches_are_poisson_samples(tiny, texts, monkeypatch):
+    batches = []
+
+    def record(model, parameters, batch, clip):
+        batches.append(batch)
+        return [torch.zeros_like(parameter) for parameter in parameters]
+
+    monkeypatch.setattr("fedsim.defenses.dp_sgd.clipped_gradient_sum", record)
+    model = clone(tiny)
+    model.network.requires_grad_(False).transformer.ln_f.requires_grad_(True)
+    train(
+        model, examples(tiny, texts[:49]), DpSgd(noise_multiplier=1), batch_size=7, local_steps=2000
+    )
+    sizes = np.array([len(batch) for batch in batches])
+    assert (sizes.mean(), sizes.var()) == (pytest.approx(7, abs=0.2), pytest.approx(6, abs=0.6))
+
+
+def test_rounds_compose_draw_new_noise_and_stop_at_the_budget(tiny, texts):
+    defense, batch, history, updates = DpSgd(epsilon=4), examples(tiny, texts[:16]), [], []
+    for number in (1, 2):
+        update, result = train(tiny, batch, defense, history=history)
+        history.append(Entry(round=number, records=(), charge=result.charge))
+        updates.append(update)
+    assert result.guarantee == guarantee([entry.charge for entry in history], delta=1e-5)
+    assert 3.95 < result.guarantee.epsilon <= 4
+    assert abs(np.corrcoef(updates)[0, 1]) < 0.01
+    with pytest.raises(RunError, match="budget"):
+        train(tiny, batch, defense, history=history)
+
+
+def test_only_seeded_noise_repeats(tiny, texts):
+    def twice(noise):
+        defense = DpSgd(noise_multiplier=1, noise=noise)
+        return [train(tiny, examples(tiny, texts[:2]), defense)[0] for _ in range(2)]
+
+    assert np.array_equal(*twice("seeded"))
+    assert not np.array_equal(*twice("cryptographic"))
+
+
+def test_seeds_that_share_their_low_bits_give_different_noise():
+    assert not np.array_equal(Seeded(1).normal(8), Seeded(1 + 2**200).normal(8))
+
+
+def test_cryptographic_draws_have_the_right_distributions():
+    assert kstest(Cryptographic().normal(300_000), "norm").pvalue > 1e-9
+    assert kstest(Cryptographic().uniform(300_000), "uniform").pvalue > 1e-9

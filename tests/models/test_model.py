@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsim import InputError, load_model
+from fedsim.models.model import Example
+from fedsim.update import fingerprint
+
+
+@given(st.text() | st.just("a <|endoftext|> b"))
+def test_tiny_spells_any_text(tiny, text):
+    assert tiny.decode(tiny.encode(text)) == text
+
+
+def test_tiny_is_one_model_whatever_the_seed(tiny):
+    assert fingerprint(load_model(seed=5).weights()) == fingerprint(tiny.weights())
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "classification"])
+def test_padding_changes_no_loss(task, texts):
+    model = load_model(task=task)
+    batch = [Example(model.encode(text), 1) for text in ("Hi there", *texts[:3])]
+    alone = [torch.cat(part) for part in zip(*(model.losses([e]) for e in batch), strict=True)]
+    torch.testing.assert_close(list(model.losses(batch)), alone)
+
+
+def test_untied_head_survives_saving(tmp_path):
+    model = load_model(tied=False)
+    model.parameter(model.adapter.head).add_(1)
+    model.save(tmp_path)
+    assert fingerprint(load_model(str(tmp_path)).weights()) == fingerprint(model.weights())
+
+
+def test_pickled_weights_are_refused(tiny, tmp_path):
+    tiny.save(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tiny.network.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="safetensors"):
+        load_model(str(tmp_path))
+
+
+def test_other_family_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(InputError, match="'t5' models are not supported"):
+        load_model(str(tmp_path))

@@ -1,0 +1,88 @@
+import re
+import shutil
+
+from fedsim import Run, Sentence
+from fedsim.ledger import Truth
+from fedsim.report import formats
+from fedsim.report.page import write_report
+from fedsim.report.sentences import _pair
+from fedsim.report.summary import Summary
+from fedsim.report.verdict import judge
+
+
+def page(run):
+    return run.report.read_text(encoding="utf-8")
+
+
+def verdict(run):
+    found = judge(Summary.of(run))
+    return found.level, " ".join([found.headline, *found.details])
+
+
+def test_page_runs_from_verdict_to_assumptions(leak_run):
+    parts = ["read 24 of 24 private sentences", "<mark>", "<svg", "assumed to know"]
+    places = [page(leak_run).index(part) for part in parts]
+    assert places == sorted(places)
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(leak_run):
+    assert "&lt;script&gt;alert(1)&lt;/script&gt; &amp;" in page(leak_run)
+    assert not re.search(r"<script|<link|src=|href=\"[^#]|url\([^#]", page(leak_run))
+
+
+def test_only_words_recovered_in_order_are_marked():
+    truth = Truth(ids=(1,), text="my PIN is 1234 today")
+    pair = _pair(0, truth, Sentence(ids=(2,), text="today my pin was 1234\x1b"))
+    assert pair.guess == [
+        ("today ", False),
+        ("my pin", True),
+        (" was ", False),
+        ("1234", True),
+        ("\\x1b", False),
+    ]
+
+
+def test_dp_verdict_states_the_unit_the_bound_and_the_seed(dp_run):
+    level, text = verdict(dp_run)
+    assert level == "bounded"
+    assert re.search(r"Each record .* ε = (7\.9\d|8\.00), δ = 1e-05, if the seed is secret", text)
+    assert "adding or removing one of its records" in page(dp_run)
+
+
+def test_secure_verdict_blames_the_sum(secure_run):
+    level, text = verdict(secure_run)
+    assert level == "leak"
+    assert "12 of 12" in text
+    assert "masked uploads gave nothing. Their sum leaked" in text
+
+
+def test_failed_or_inapplicable_attack_is_never_called_privacy(run_small):
+    failed = verdict(
+        run_small(
+            "attacks=last_layer_tokens",
+            "defenses.secure_aggregation=true",
+            "data={max_records: 600}",
+            "clients.batch_size=64",
+        )
+    )
+    skipped = verdict(run_small("attacks=embedding_tokens", "clients.frozen=[embeddings]"))
+    assert (failed[0], skipped[0]) == ("unknown", "unknown")
+    assert "not privacy" in failed[1]
+    assert "does not measure leakage" in skipped[1]
+
+
+def test_tokens_alone_are_a_partial_leak(run_small):
+    assert verdict(run_small("attacks=sequences", "model.dropout=0.1"))[0] == "partial"
+
+
+def test_comparison_tells_runs_apart_and_needs_no_private_folder(leak_run, dp_run, tmp_path):
+    copy = shutil.copytree(leak_run.path, tmp_path / "shared-copy")
+    shutil.rmtree(copy / "private")
+    write_report([leak_run, Run(copy), dp_run], tmp_path / "all.html")
+    text = (tmp_path / "all.html").read_text(encoding="utf-8")
+    for part in ("No defense (shared-copy)", "DP-SGD", "100% of the sentences", "Privacy spent"):
+        assert part in text
+
+
+def test_epsilon_is_never_rounded_down():
+    assert formats.epsilon(1.001) == "1.01"

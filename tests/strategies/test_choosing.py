@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from flwr.serverapp.strategy import FedAvg
+
+from fedsim import InputError, load_model
+from fedsim.config import Choice
+from fedsim.strategies.choosing import build_strategy, options_of, works_on_sum
+from fedsim.update import flatten
+
+
+def test_options_are_checked_against_the_constructor():
+    assert build_strategy(Choice(name="fedadam", eta=0.5)).eta == 0.5
+    with pytest.raises(InputError, match=r"strategy.beta1: unknown key. Did you mean 'beta_1'"):
+        build_strategy(Choice(name="fedadam", beta1=0.5))
+
+
+def test_working_on_a_sum_is_declared_and_never_inherited():
+    class Declared(FedAvg):
+        works_on_sum = True
+
+        def __init__(self, rate: float = 1, **kwargs):
+            super().__init__(**kwargs)
+
+    class Child(Declared):
+        pass
+
+    assert works_on_sum(Declared)
+    assert not works_on_sum(Child)
+    assert list(options_of(Child).model_fields) == ["rate"]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["fedavgm", "{name: fedadam, eta: 0.001}", "{name: fedyogi, eta: 0.001}", "fedmedian", "krum"],
+)
+def test_stock_strategies_learn(strategy, run_small):
+    run = run_small(f"strategy={strategy}", "rounds=2", "clients.frozen=[embeddings]")
+    assert run.scores[-1].value < run.scores[-1].baseline
+
+
+def test_drop_in_strategy_bounds_the_step(run_small, root, tiny):
+    name = f"{root}/strategies/norm_clipping.py:NormClipping"
+    run = run_small(f"strategy.name={name}", "strategy.max_norm=0.01", "clients.count=1")
+    step = flatten(load_model(str(run.path / "model")).weights()) - flatten(tiny.weights())
+    assert np.linalg.norm(step.astype(float)) == pytest.approx(0.01, rel=0.01)

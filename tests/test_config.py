@@ -1,0 +1,69 @@
+import pytest
+
+from fedsim import Config, InputError, load_config
+
+
+def load(tmp_path, content, *overrides):
+    path = tmp_path / "experiment.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_config(path, overrides)
+
+
+def test_empty_file_gives_the_defaults(tmp_path):
+    assert load(tmp_path, "") == Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_file_from_any_editor_is_read(encoding, tmp_path):
+    content = "rounds: 2\r\ndefenses:\r\n  dp_sgd: {delta: 1e-6}\r\n".encode(encoding)
+    assert load(tmp_path, content).defenses == {"dp_sgd": {"delta": 1e-6}}
+
+
+def test_every_problem_is_listed_at_once_with_the_file(tmp_path):
+    with pytest.raises(InputError) as error:
+        load(tmp_path, "round: 2\nclients: {lr: -1}\nmodel: gpt2\nattacks: [{x: 1}]")
+    lines = str(error.value).split("\n")
+    assert all(line.startswith(str(tmp_path)) for line in lines)
+    assert {line.split(": ")[1] for line in lines} == {"round", "clients.lr", "model", "attacks.0"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("rounds: 1\nseed: 1\nrounds: 2", "line 3: the key 'rounds' appears twice"),
+        ("rounds: [1\nseed: 2", "line 2"),
+        ("- 1", "keys and values"),
+        ("rounds: !!python/object/apply:os.getcwd []", "line 1"),
+        ("clients: {lr: .nan}", "finite"),
+        (b"rounds: \xff", "UTF-8"),
+    ],
+)
+def test_bad_file_names_its_cause(content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content)
+
+
+def test_paths_follow_the_file_and_overrides_follow_the_shell(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    content = "data: {source: a.txt}\nattacks: ['b.py:B']"
+    config = load(tmp_path, content)
+    assert config.data.source == str(tmp_path / "a.txt")
+    assert config.attacks[0].name == f"{tmp_path / 'b.py'}:B"
+    assert load(tmp_path, content, "data.source=a.txt").data.source == str(
+        tmp_path / "elsewhere/a.txt"
+    )
+
+
+def test_overrides_reach_into_short_forms_and_switch_defenses_off(tmp_path):
+    config = load(
+        tmp_path,
+        "strategy: fedadam\ndefenses: [dp_sgd, secure_aggregation]",
+        *("strategy.eta=0.5", "defenses.dp_sgd.clip=2", "defenses.secure_aggregation=false"),
+    )
+    assert (config.strategy.name, config.strategy.options) == ("fedadam", {"eta": 0.5})
+    assert config.defenses == {"dp_sgd": {"clip": 2}}
+
+
+def test_public_config_has_no_seed_and_no_data():
+    assert {"seed", "data"}.isdisjoint(Config(seed=7).public().model_dump())

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from fedsim import Attack, InputError, RunError, plugins
+from fedsim.attacks.running import choose_attacks
+from fedsim.update import flatten
+
+
+def test_installed_attack_and_defense_take_part_in_a_run(installed_plugins, run_small):
+    run = run_small(
+        "attacks=[{name: fixed_tokens, tokens: [7]}]",
+        "defenses.signs.size=0.5e-3",
+        "eavesdrop.keep=all",
+    )
+    assert run.server.findings(1)[0].guess.tokens == (7,)
+    sizes = np.unique(np.abs(flatten(next(run.server.kept_uploads(1)).update)))
+    assert sizes.tolist() == pytest.approx([0, 0.5e-3])
+    page = run.report.read_text(encoding="utf-8")
+    assert "granted: a list of likely tokens" in page
+    assert "no formal guarantee" in page
+
+
+def test_name_taken_twice_is_an_error(tmp_path, monkeypatch):
+    info = tmp_path / "rival-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: rival\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[fedsim.attacks]\nsequences = rival:Attack\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match="'sequences' is taken by both"):
+        plugins.available("attacks")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "there is no file"),
+        ("import no_such_module", "failed to load. ModuleNotFoundError"),
+        ("", "has no attribute 'Mine'"),
+        ("class Mine: ...", "subclass of Attack"),
+        ("import fedsim\nclass Mine(fedsim.Attack): ...", "must define run"),
+    ],
+)
+def test_broken_file_is_an_error_that_names_the_cause(source, message, tmp_path):
+    if source is not None:
+        (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(InputError, match=message):
+        plugins.find("attacks", f"{tmp_path}/mine.py:Mine", Attack)
+
+
+def test_crashing_attack_fails_the_run_and_does_not_pass_for_privacy(run_small, tmp_path):
+    source = "import fedsim\nclass Mine(fedsim.Attack):\n    def run(self, seen): return 1 / 0"
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(RunError, match=r"'Mine' failed\. ZeroDivisionError"):
+        run_small(f"attacks={tmp_path}/mine.py:Mine")
+
+
+def test_one_attack_can_run_with_two_settings():
+    chosen = choose_attacks(["span_check", {"name": "span_check", "tolerance": 3}])
+    assert (list(chosen), chosen["span_check#2"].tolerance) == (["span_check", "span_check#2"], 3)
