@@ -15,6 +15,7 @@ from fedsim.errors import InputError, suggest
 
 _Columns: TypeAlias = dict[str, str | int]  # a Record field → the user's name for its column
 _Rows: TypeAlias = Iterator[tuple[int, dict[str, str]]]  # a line number and a Record's fields
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 def read_records(path: Path, settings: DataConfig) -> list[Record]:
@@ -90,19 +91,34 @@ def _json_lines(text: str, columns: _Columns) -> _Rows:
 
 
 def _csv(text: str, columns: _Columns) -> _Rows:
-    reader = csv.reader(io.StringIO(text), strict=True, skipinitialspace=True)
+    # Spreadsheets in many countries save with semicolons. Only a header can show that safely.
+    header = next((line for _, line in _numbered(text)), "")
+    numbered = isinstance(columns.get("text"), int)
+    separator = "," if numbered else max(",;\t", key=re.sub(_QUOTED, "", header).count)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True)
     try:
         return _table([(reader.line_num, row) for row in reader], columns)
     except csv.Error as error:
         raise InputError(
             f"line {reader.line_num}: not valid CSV ({error}). "
-            'Separate fields with commas, and write a quote inside quotes as "".'
+            'Close every quote, and write a quote inside quotes as "".'
         ) from None
 
 
 def _tsv(text: str, columns: _Columns) -> _Rows:
     # Quotes are text here, or a sentence that opens with one would swallow the next rows.
-    return _table([(number, line.split("\t")) for number, line in _numbered(text)], columns)
+    rows = [(number, line.split("\t")) for number, line in _numbered(text)]
+    quoted = [cell for _, row in rows for cell in row if '"' in cell]
+    # Unless the file shows that its writer quoted as in CSV, like pandas and spreadsheets.
+    if quoted and all(_QUOTED.fullmatch(cell) for cell in quoted):
+        every_cell = len(quoted) == sum(len(row) for _, row in rows)
+        if every_cell or any('""' in cell[1:-1] for cell in quoted):
+            rows = [(number, [_unquote(cell) for cell in row]) for number, row in rows]
+    return _table(rows, columns)
+
+
+def _unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
 
 
 def _table(rows: list[tuple[int, list[str]]], columns: _Columns) -> _Rows:

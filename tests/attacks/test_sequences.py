@@ -2,11 +2,13 @@ import dataclasses
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from fedsim import NotApplicable, load_model
+from fedsim import NotApplicable, Observation, load_model
 from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
 from fedsim.attacks.sequences.span_check import SpanCheck
 from fedsim.attacks.sequences.strongest import Sequences
+from fedsim.models.loading import clone
 
 
 def read(observation):
@@ -64,6 +66,17 @@ def test_two_small_steps_are_read_and_nothing_false_is_verified(tiny, observe, t
     guess = Sequences().run(observe(tiny, texts[:4], texts[4:8], lr=1e-3))
     assert len({sentence.text for sentence in guess.sequences} & set(texts[:8])) >= 7
     assert all(s.text in texts[:8] for s in guess.sequences if s.verified)
+
+
+def test_padding_that_was_left_in_the_labels_does_not_spoil_the_text(tiny, texts):
+    network = clone(tiny).network
+    rows = [torch.tensor(tiny.encode(text)) for text in texts[:6]]
+    ids = pad_sequence(rows, batch_first=True, padding_value=tiny.tokenizer.eos_token_id)
+    with torch.enable_grad():
+        real = ids != tiny.tokenizer.eos_token_id
+        network(input_ids=ids, attention_mask=real, labels=ids).loss.backward()
+    update = {name: -0.01 * parameter.grad for name, parameter in network.named_parameters()}
+    assert read(Observation(tiny, update)) == sorted(texts[:6])
 
 
 def test_dropout_still_gives_the_tokens_and_says_what_went_wrong(observe, texts):

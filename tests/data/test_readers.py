@@ -36,6 +36,14 @@ def test_headerless_tsv_keeps_its_quotes(tmp_path):
     assert records == [Record('"Hi, he said', "1"), Record('bye"', "0")]
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ";"), ("a.csv", "\t"), ("a.tsv", "\t")])
+def test_table_from_a_spreadsheet_is_read(name, separator, quoting, tmp_path):
+    rows, buffer = [("text", "y"), ('a, "b"; c', "0"), ("d", "1")], io.StringIO()
+    csv.writer(buffer, delimiter=separator, quoting=quoting).writerows(rows)
+    assert read(tmp_path, name, buffer.getvalue(), label="y") == [Record(*row) for row in rows[1:]]
+
+
 def test_json_lines_keep_numbers_as_written(tmp_path):
     content = '{"text": 1.50, "who": 7}\n{"text": null, "who": "b"}'
     records = read(tmp_path, "a.jsonl", content, client="who")

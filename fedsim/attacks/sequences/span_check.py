@@ -29,7 +29,8 @@ _INCOMPLETE = (
     "several local steps, a frozen last block or a batch near the model's width."
 )
 _CLEAR_GAP = 2.0  # ratio of misfits that separates used tokens from the rest
-_MOST_ATTEMPTS = 6
+_MOST_RETRIES = 5
+_MOST_EXCESS = 1.15
 
 
 class SpanCheck(Attack):
@@ -73,15 +74,19 @@ class SpanCheck(Attack):
         Faint prefixes miss by more than the noise, and so do all once the weights have drifted
         over several local steps.
         """
-        trees, tolerance, rank = [], self.tolerance, grower.sieve.rank
-        for _ in range(_MOST_ATTEMPTS):
-            tree, nearest_miss = grower.grow(tolerance)
-            trees.append(tree)
+        rank = grower.sieve.rank
+        tree, nearest_miss = grower.grow(self.tolerance)
+        for _ in range(_MOST_RETRIES):
             if len(tree) >= rank or math.isinf(nearest_miss):
                 break
             # Far from the rank, take large steps.
-            tolerance = nearest_miss * (1.5 if len(tree) > 0.8 * rank else 8)
-        return min(trees, key=lambda tree: max(len(tree) - rank, 4 * (rank - len(tree))))
+            looser, nearest_miss = grower.grow(
+                nearest_miss * (1.5 if len(tree) > 0.8 * rank else 8)
+            )
+            if len(looser) > _MOST_EXCESS * rank:  # the test no longer tells true from false
+                break
+            tree = looser
+        return tree
 
 
 def _deeper_spans(observation: Observation) -> dict[int, InputSpan]:
