@@ -1,6 +1,8 @@
 """The masked mean's error and size, with clients dropping out at each stage."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -12,6 +14,7 @@ from fedsim.federation.engines.local import LocalGrid
 from fedsim.federation.protocol import Exchange, Member, RoundAborted
 from fedsim.federation.secure.messages import KEY, Stage
 from fedsim.federation.secure.plugin import SecureAggregation
+from fedsim.ledger import Ledger
 from fedsim.update import Arrays
 from fedsim.wire import arrays_in, to_record
 
@@ -37,7 +40,9 @@ def measure(clients: list[FixedClient], stage: Stage, dropouts: int) -> str:
         return call_next(message, context)
 
     config, protocol = load_config({"clients": {"count": CLIENTS}}), SecureAggregation()
-    app = make_client_app(clients.__getitem__, [fault, protocol.client_mod(config)])
+    disk = TemporaryDirectory()
+    masking = protocol.client_mod(config, lambda client: Ledger(Path(disk.name, str(client))))
+    app = make_client_app(clients.__getitem__, [fault, masking])
     grid = LocalGrid(app, clients=CLIENTS)
     cohort = {node: Member(n, clients[n].weight) for n, node in enumerate(grid.get_node_ids())}
     exchange = Exchange(1, cohort, {"w": (VALUES,)}, overhear=lambda upload: None)

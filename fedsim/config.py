@@ -104,6 +104,24 @@ class EavesdropConfig(Settings):
     """Attacked rounds whose updates are saved for `fedsim attack`: `first`, `all` or `none`."""
 
 
+class Dropout(Settings):
+    """One client that goes missing."""
+
+    client: NonNegativeInt
+    round: PositiveInt | None = None
+    """Unset: every round."""
+    stage: Literal["advertise", "share", "upload", "unmask"] = "upload"
+    """The stage that it misses. All but `upload` belong to secure aggregation."""
+
+
+class FaultsConfig(Settings):
+    """Failures to simulate."""
+
+    dropouts: tuple[Dropout, ...] = ()
+    dropout_rate: float = Field(0.0, ge=0, le=1)
+    """Each client's chance of dropping out of a round, at a random stage."""
+
+
 class Choice(Settings):
     """A plug-in's name; any further keys are its options."""
 
@@ -122,12 +140,14 @@ Named: TypeAlias = Annotated[
 
 
 class PublicConfig(Settings):
-    """The settings that the server knows: all but the seed and the data."""
+    """The settings that the server knows: all but the seed, the data and the faults."""
 
     rounds: PositiveInt = 3
     """Rounds of training."""
-    engine: Literal["local"] = "local"
-    """Where the apps run. `local` is this process."""
+    engine: Literal["local", "processes", "ray"] = "local"
+    """Where the apps run: this process, Flower's deployment runtime, or its simulation engine."""
+    round_timeout: PositiveFloat = 3600
+    """Seconds to wait for the clients' replies, at each stage. `local` always waits."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` (a GPU if there is one), `cpu`, `cuda`, `cuda:N` or `mps`."""
     model: ModelConfig = ModelConfig()
@@ -172,6 +192,7 @@ class Config(PublicConfig):
     seed: NonNegativeInt = 0
     """Fixes the data split, batches, sampling and seeded noise. The server gets only a hash."""
     data: DataConfig = DataConfig()
+    faults: FaultsConfig = FaultsConfig()
 
     def public(self) -> PublicConfig:
         """Return what the server may know."""

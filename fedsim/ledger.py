@@ -1,9 +1,12 @@
 """A client's own record of what it trained on, and of the privacy that this cost."""
 
+import json
+from collections.abc import Collection
 from pathlib import Path
 
 from fedsim.files import write_text
 from fedsim.guess import Frozen
+from fedsim.update import Arrays, read_arrays, write_arrays
 
 
 class Charge(Frozen):
@@ -44,9 +47,10 @@ class Truth(Frozen):
 
 
 class Entry(Frozen):
-    """One round of one client."""
+    """One update of one client, made from the weights that hash to `weights_sha256`."""
 
     round: int
+    weights_sha256: str = ""
     records: tuple[Truth, ...]
     charge: Charge | None = None
     guarantee: Guarantee | None = None
@@ -62,9 +66,32 @@ class Ledger:
         """Return every entry, oldest first."""
         return [Entry.model_validate_json(path.read_bytes()) for path in self._paths()]
 
-    def add(self, entry: Entry) -> None:
-        """Store an entry. A repeated round gets another, since it is another release."""
-        write_text(self._folder / f"{len(self._paths()) + 1:06}.json", entry.model_dump_json())
+    def add(self, entry: Entry, update: Arrays | None = None) -> None:
+        """Store an entry, and its update if that must never be made a second time."""
+        number = len(self._paths()) + 1
+        if update is not None:  # first, so that no entry is without it
+            write_arrays(self._update_path(number), update)
+        write_text(self._folder / f"{number:06}.json", entry.model_dump_json())
+        self._update_path(number - 1).unlink(missing_ok=True)
+
+    def last_update(self) -> Arrays:
+        """Return the update that was stored with the last entry."""
+        return read_arrays(self._update_path(len(self._paths())))
+
+    def discard_updates(self) -> None:
+        """Free the stored updates, once no round can be asked for again."""
+        for path in self._folder.glob("*.safetensors"):
+            path.unlink()
+
+    def commit_to(self, server_round: int, survivors: Collection[int]) -> bool:
+        """Note whose sum is being unmasked. Return False if the round had other survivors."""
+        path = self._folder / "unmasked" / f"round-{server_round:04}.json"
+        if not path.exists():
+            write_text(path, json.dumps(sorted(survivors)))
+        return json.loads(path.read_bytes()) == sorted(survivors)
+
+    def _update_path(self, number: int) -> Path:
+        return self._folder / f"{number:06}.safetensors"
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob("[0-9]*.json"))

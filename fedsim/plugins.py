@@ -30,9 +30,11 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
         "secure_aggregation": "fedsim.federation.secure.plugin:SecureAggregation",
     },
     "strategies": {
+        "fedavg": "fedsim.strategies.streaming:StreamingFedAvg",
+    }
+    | {
         name.lower(): f"flwr.serverapp.strategy:{name}"
         for name in (
-            "FedAvg",
             "FedAvgM",
             "FedAdam",
             "FedAdagrad",

@@ -1,9 +1,7 @@
 """Everything that can be checked and loaded before a run writes or trains anything."""
 
 from dataclasses import dataclass
-
-import torch
-from flwr.serverapp.strategy import Strategy
+from importlib.util import find_spec
 
 from fedsim.attacks.running import choose_attacks
 from fedsim.config import Config
@@ -15,7 +13,6 @@ from fedsim.models.loading import load_model, pick_device
 from fedsim.models.model import Model
 from fedsim.seeds import derive_seed
 from fedsim.strategies.choosing import build_strategy, works_on_sum
-from fedsim.update import Layout
 
 
 @dataclass(frozen=True)
@@ -24,23 +21,35 @@ class Plan:
 
     config: Config
     server_seed: int
-    device: torch.device
     model: Model
-    layout: Layout
     dataset: Dataset
-    strategy: Strategy
     defenses: Defenses
+
+    def client_weight(self, client: int) -> int:
+        """Its public weight in the mean: its record count, which a private trainer withholds."""
+        return 1 if self.defenses.trainer else len(self.dataset.shards[client].examples)
+
+    def client_seed(self, client: int) -> int:
+        """Its secret seed."""
+        return derive_seed(self.config.seed, "client", client)
+
+    @property
+    def fault_seed(self) -> int:
+        """The seed of simulated dropouts."""
+        return derive_seed(self.config.seed, "faults")
 
 
 def prepare(config: Config) -> Plan:
     """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
-    device = pick_device(config.device)
+    if config.engine == "ray" and find_spec("ray") is None:
+        raise InputError("engine: ray is not installed. Install fedsim with its [ray] extra.")
+    pick_device(config.device)
     choose_attacks(config.attacks)
     strategy = build_strategy(config.strategy)
     records = load_records(config)
     config = _with_derived_defaults(config, records)
 
-    _check_eavesdrop(config)
+    _check_ranges(config)
     defenses = choose_defenses(config.public())
     if defenses.protocol and not works_on_sum(type(strategy)):
         raise InputError(
@@ -49,16 +58,21 @@ def prepare(config: Config) -> Plan:
             "fedyogi, or drop the defense. A strategy that needs only the mean can say so "
             "with works_on_sum = True."
         )
+    if not defenses.protocol and any(d.stage != "upload" for d in config.faults.dropouts):
+        raise InputError(
+            "faults.dropouts: without secure aggregation, a round has only the upload stage. "
+            "Remove 'stage', or add the defense."
+        )
 
     server_seed = derive_seed(config.seed, "server")
     labels = label_names(config, records)
     model = load_model(**dict(config.model), labels=labels, seed=derive_seed(server_seed, "head"))
-    layout = {name: tuple(p.shape) for name, p in model.trainable(config.clients.frozen).items()}
+    model.trainable(config.clients.frozen)
     dataset = share_out(config, records, model)
     if defenses.trainer:
         for size in {len(shard.examples) for shard in dataset.shards}:
             defenses.trainer.check_client(config.public(), records=size)
-    return Plan(config, server_seed, device, model, layout, dataset, strategy, defenses)
+    return Plan(config, server_seed, model, dataset, defenses)
 
 
 def _with_derived_defaults(config: Config, records: list[Record]) -> Config:
@@ -80,9 +94,16 @@ def _stable_learning_rate(config: Config) -> float:
     return 0.03 if config.model.task == "causal_lm" else 0.003
 
 
-def _check_eavesdrop(config: Config) -> None:
-    for key, last in (("rounds", config.rounds), ("clients", config.clients.count - 1)):
-        if (highest := max(getattr(config.eavesdrop, key) or [0])) > last:
+def _check_ranges(config: Config) -> None:
+    """Refuse rounds and clients that the run does not have."""
+    dropouts, last_client = config.faults.dropouts, config.clients.count - 1
+    for key, named, noun, last in (
+        ("eavesdrop.rounds", config.eavesdrop.rounds, "round", config.rounds),
+        ("eavesdrop.clients", config.eavesdrop.clients, "client", last_client),
+        ("faults.dropouts", [dropout.round or 1 for dropout in dropouts], "round", config.rounds),
+        ("faults.dropouts", [dropout.client for dropout in dropouts], "client", last_client),
+    ):
+        if named and max(named) > last:
             raise InputError(
-                f"eavesdrop.{key}: names {highest}, but the last is {last}. Remove it."
+                f"{key}: names {noun} {max(named)}, but the last is {last}. Remove it."
             )

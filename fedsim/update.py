@@ -61,10 +61,10 @@ def fingerprint(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def write_arrays(path: Path, arrays: Arrays) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Save arrays as safetensors."""
     with replacing(path) as scratch:
-        save_file({name: np.ascontiguousarray(a) for name, a in arrays.items()}, scratch)
+        save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, scratch)
 
 
 def read_arrays(path: Path) -> Arrays:

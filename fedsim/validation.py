@@ -1,7 +1,7 @@
 """Turning validation failures into one message that names each key and its fix."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -37,13 +37,15 @@ def _locate(
 ) -> tuple[list[str], type[BaseModel]]:
     """Return the key as the user wrote it, and the section that holds it."""
     key: list[str] = []
-    for index, part in enumerate(location):
-        key.append(str(part))
-        field = schema.model_fields.get(str(part))
-        inner = field.annotation if field else None
-        if not (isinstance(inner, type) and issubclass(inner, BaseModel)):
-            return key + [str(p) for p in location[index + 1 :] if isinstance(p, int)], schema
-        schema = inner
+    inside = True
+    for part in location:
+        if isinstance(part, int) or inside:  # otherwise it names a member of a union
+            key.append(str(part))
+        if isinstance(part, str) and inside:
+            field = schema.model_fields.get(part)
+            kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+            sections = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]
+            schema, inside = (sections[0], True) if sections else (schema, False)
     return key, schema
 
 

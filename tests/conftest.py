@@ -25,12 +25,12 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def no_network(request, monkeypatch):
-    """Fail any test that reaches out, unless it is marked as downloading."""
+    """Fail any test that reaches out, unless its mark says that it will."""
 
     def refuse(*args, **kwargs):
         pytest.fail(f"the test tried to use the network: {args}")
 
-    if not request.node.get_closest_marker("download"):
+    if not any(map(request.node.get_closest_marker, ("download", "engine"))):
         monkeypatch.setattr(socket, "getaddrinfo", refuse)
         monkeypatch.setattr(socket.socket, "connect", refuse)
 

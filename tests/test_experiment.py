@@ -26,7 +26,7 @@ def test_undefended_clients_are_read_exactly_beside_a_low_baseline(leak_run):
 
 
 def test_run_folder_has_the_documented_layout(leak_run):
-    names = {path.name for path in leak_run.path.iterdir()}
+    names = {path.name for path in leak_run.path.glob("[!.]*")}
     assert names == {"manifest.json", "server", "private", "scores.jsonl", "model", "report.html"}
     first = json.loads((leak_run.path / "scores.jsonl").read_text().splitlines()[0])
     assert list(first) == ["round", "attack", "target", "metric", "value", "baseline"]

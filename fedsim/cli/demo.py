@@ -38,7 +38,7 @@ def demo(
     from fedsim.cli import terminal
     from fedsim.errors import InputError
     from fedsim.report.summary import Summary
-    from fedsim.runs.folder import fresh_path, require_unused
+    from fedsim.runs.places import fresh_path, require_unused
 
     out = out or fresh_path("demo")
     require_unused(out)

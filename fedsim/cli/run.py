@@ -15,6 +15,9 @@ def run(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting: clients.lr=0.01."),
     ] = None,
     out: Out = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue --out, or this config's latest run.")
+    ] = False,
 ) -> None:
     """Run one experiment."""
     from fedsim.cli import terminal
@@ -28,7 +31,9 @@ def run(
         with progress.waiting():
             from fedsim import experiment
 
-            done = experiment.run(config, overrides=overrides or (), out=out, on_round=progress)
+            done = experiment.run(
+                config, overrides=overrides or (), out=out, resume=resume, on_round=progress
+            )
     except (RunError, KeyboardInterrupt):
         if progress.run:
             terminal.say_path("The finished rounds are in", progress.run.path)

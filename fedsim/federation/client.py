@@ -13,7 +13,7 @@ from fedsim.models.model import Model
 from fedsim.seeds import derive_seed
 from fedsim.training.job import Job
 from fedsim.training.plain import train_plainly
-from fedsim.update import Arrays
+from fedsim.update import Arrays, fingerprint
 
 
 @dataclass(frozen=True)
@@ -26,37 +26,46 @@ class Client:
     shard: Shard
     seed: int
     ledger: Ledger
-
-    @property
-    def weight(self) -> int:
-        """Its public weight in the mean: its record count, which a private trainer withholds."""
-        return 1 if self.defenses.trainer else len(self.shard.examples)
+    weight: int = 1
 
     def update(self, server_round: int, weights: Arrays) -> Arrays:
-        """Train for one round, and record that before anything can be sent."""
+        """Train for one round, and record that before anything can be sent.
+
+        After a restart, the same round and weights get the same update again, at no new charge.
+        Other weights get fresh noise and a new charge.
+        """
+        history, received = self.ledger.entries(), fingerprint(weights)
+        last = history[-1] if history else None
+        if last and (last.round, last.weights_sha256) == (server_round, received):
+            # Noise is never drawn twice. Training with no charge simply repeats.
+            return (
+                self.ledger.last_update() if last.charge else self._make(weights, history[:-1])[0]
+            )
+
+        update, trained = self._make(weights, history)
+        used = (self.shard.examples[index].ids for index in trained.used)
+        entry = Entry(
+            round=server_round,
+            weights_sha256=received,
+            records=tuple(Truth(ids=ids, text=self.model.decode(ids)) for ids in used),
+            charge=trained.charge,
+            guarantee=trained.guarantee,
+        )
+        self.ledger.add(entry, update if trained.charge else None)
+        return update
+
+    def _make(self, weights: Arrays, history: list[Entry]) -> tuple[Arrays, Trained]:
         self.model.set_weights(weights)
         trainable = self.model.trainable(self.config.clients.frozen)
         for name, parameter in self.model.network.named_parameters():
             parameter.requires_grad_(name in trainable)
             parameter.grad = None
-        history = self.ledger.entries()
         trained = self._train(history)
-
-        used = (self.shard.examples[index].ids for index in trained.used)
-        records = tuple(Truth(ids=ids, text=self.model.decode(ids)) for ids in used)
-        self.ledger.add(
-            Entry(
-                round=server_round,
-                records=records,
-                charge=trained.charge,
-                guarantee=trained.guarantee,
-            )
-        )
         update = {k: p.detach().cpu().numpy() - weights[k] for k, p in trainable.items()}
         generator = np.random.default_rng(derive_seed(self.seed, "transform", len(history)))
         for transform in self.defenses.transforms:
             update = transform.transform(update, generator)
-        return update
+        return update, trained
 
     def _train(self, history: list[Entry]) -> Trained:
         job = Job(

@@ -17,12 +17,14 @@ class Defenses:
     """The trainer acts first, then the transforms in the order of their names, then the protocol.
 
     Attributes:
+        protocol_name: The protocol's key in the config.
         claims: What each defense guarantees, by its name.
     """
 
     trainer: LocalTrainer | None
     transforms: tuple[UpdateTransform, ...]
     protocol: AggregationProtocol | None
+    protocol_name: str | None
     claims: dict[str, str]
 
 
@@ -37,11 +39,13 @@ def choose_defenses(config: PublicConfig) -> Defenses:
         if not isinstance(chosen[label], LocalTrainer | UpdateTransform | AggregationProtocol):
             raise InputError(f"defenses: '{label}' must subclass LocalTrainer or UpdateTransform.")
         chosen[label].check(config)
+    protocols = {k: d for k, d in chosen.items() if isinstance(d, AggregationProtocol)}
     return Defenses(
         trainer=_at_most_one({k: d for k, d in chosen.items() if isinstance(d, LocalTrainer)}),
         transforms=tuple(d for d in chosen.values() if isinstance(d, UpdateTransform)),
-        protocol=_at_most_one(
-            {k: d for k, d in chosen.items() if isinstance(d, AggregationProtocol)}
+        protocol=_at_most_one(protocols),
+        protocol_name=next(
+            (n for n in config.defenses if plugins.short_name(n) in protocols), None
         ),
         claims={label: defense.claim(config) for label, defense in chosen.items()},
     )

@@ -1,13 +1,16 @@
-"""The two grids of a round: one collects Δθ, and one turns it into what a strategy expects."""
+"""The two grids of a round: one collects Δθ, and one turns it into what a strategy expects.
+
+Both yield each reply as it comes, so that a round need not hold them all.
+"""
 
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from fedsim.federation.protocol import Exchange, GridDecorator
-from fedsim.update import Arrays, Layout, Upload
+from fedsim.federation.protocol import Exchange, GridDecorator, Unusable
+from fedsim.update import Arrays, Upload
 from fedsim.wire import arrays_in, to_record
 
 
@@ -21,16 +24,24 @@ class PlainGrid(GridDecorator):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        exchange, usable = self._exchange, []
-        for node, reply in exchange.collect(self.inner, list(messages), timeout=timeout).items():
-            client, update = exchange.cohort[node].client, arrays_in(reply)
-            if flaw := _flaw(update, exchange.layout):
-                exchange.traffic.dropped[client] = flaw
-                continue
+        exchange = self._exchange
+        for client, reply in exchange.collect(self.inner, messages, self._check, timeout=timeout):
             exchange.traffic.contributors.append(client)
-            exchange.overhear(Upload(client, (client,), update))
-            usable.append(reply)
-        return usable
+            exchange.overhear(Upload(client, (client,), arrays_in(reply)))
+            yield reply
+
+    def _check(self, client: int, reply: Message) -> Message:
+        update = arrays_in(reply)
+        if {name: array.shape for name, array in update.items()} != self._exchange.layout:
+            raise Unusable("its update has the wrong parameters or shapes")
+        if not all(np.isfinite(array).all() for array in update.values()):
+            raise Unusable("its update holds NaN or infinity; lower clients.lr")
+        # The weight that it announced, whatever it claims now.
+        weight = self._exchange.cohort[reply.metadata.src_node_id].weight
+        arrays = next(iter(reply.content.array_records.values()))
+        metrics = MetricRecord({"num-examples": weight})
+        reply.content = RecordDict({"arrays": arrays, "metrics": metrics})
+        return reply
 
 
 class StrategyGrid(GridDecorator):
@@ -46,17 +57,8 @@ class StrategyGrid(GridDecorator):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        replies = list(self.inner.send_and_receive(messages, timeout=timeout))
-        for reply in replies:
+        for reply in self.inner.send_and_receive(messages, timeout=timeout):
             update = arrays_in(reply)
             trained = {k: w + update[k] if k in update else w for k, w in self._weights.items()}
             reply.content["arrays"] = to_record(trained)
-        return replies
-
-
-def _flaw(update: Arrays, layout: Layout) -> str | None:
-    if {name: array.shape for name, array in update.items()} != layout:
-        return "its update has the wrong parameters or shapes"
-    if not all(np.isfinite(array).all() for array in update.values()):
-        return "its update holds NaN or infinity; lower clients.lr"
-    return None
+            yield reply

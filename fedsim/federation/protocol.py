@@ -1,17 +1,35 @@
 """What an aggregation protocol is: a decorator for the server's grid, and a mod for clients."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from flwr.app import Message, RecordDict
 from flwr.clientapp.typing import Mod
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from fedsim.config import PublicConfig
 from fedsim.defenses.base import Defense
+from fedsim.ledger import Ledger
 from fedsim.update import Layout, Upload
+
+T = TypeVar("T")
+_UNREACHABLE = (
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+)
+
+
+class Unusable(Exception):
+    """A client's reply cannot be used, for the reason given."""
+
+
+class _Absent(Unusable):
+    """A client could not be reached, which is no fault of the experiment."""
 
 
 class RoundAborted(Exception):
@@ -33,11 +51,13 @@ class Traffic:
     Attributes:
         contributors: The clients whose updates count.
         dropped: Why each of the others is missing.
+        failures: How many of those sent an error or a bad reply, and were not merely absent.
         received_bytes: The size of all replies.
     """
 
     contributors: list[int] = field(default_factory=list)
     dropped: dict[int, str] = field(default_factory=dict)
+    failures: int = 0
     received_bytes: int = 0
 
 
@@ -60,23 +80,44 @@ class Exchange:
     traffic: Traffic = field(default_factory=Traffic)
 
     def collect(
-        self, grid: Grid, messages: list[Message], *, timeout: float | None
-    ) -> dict[int, Message]:
-        """Send messages, note who fails, and return the other replies by node, in client order."""
-        replies = {
-            r.metadata.src_node_id: r for r in grid.send_and_receive(messages, timeout=timeout)
-        }
-        answered = {}
-        asked = (message.metadata.dst_node_id for message in messages)
-        for node in sorted(asked, key=lambda node: self.cohort[node].client):
-            reply = replies.get(node)
-            if reply is None or reply.has_error():
-                reason = reply.error.reason if reply else None
-                self.traffic.dropped[self.cohort[node].client] = reason or "it did not answer"
+        self,
+        grid: Grid,
+        messages: Iterable[Message],
+        read: Callable[[int, Message], T],
+        *,
+        timeout: float | None,
+    ) -> Iterator[tuple[int, T]]:
+        """Send messages, and yield each client with what `read` makes of its reply.
+
+        Clients come in order, because a sum of floats depends on it. Those that fail, stay
+        silent or send something unreadable are noted in `traffic` instead.
+        """
+        asked = sorted(messages, key=lambda m: self.cohort[m.metadata.dst_node_id].client)
+        arriving = iter(grid.send_and_receive(asked, timeout=timeout))
+        early: dict[int, Message] = {}
+        for node in (message.metadata.dst_node_id for message in asked):
+            while node not in early and (reply := next(arriving, None)) is not None:
+                early[reply.metadata.src_node_id] = reply
+            client = self.cohort[node].client
+            try:
+                content = read(client, self._accept(early.pop(node, None)))
+            except Unusable as reason:
+                self.traffic.dropped[client] = str(reason)
+                self.traffic.failures += not isinstance(reason, _Absent)
+            except (LookupError, ValueError, TypeError, EOFError):
+                self.traffic.dropped[client] = "its reply is malformed"
+                self.traffic.failures += 1
             else:
-                answered[node] = reply
-                self.traffic.received_bytes += sum(r.count_bytes() for r in reply.content.values())
-        return answered
+                yield client, content
+
+    def _accept(self, reply: Message | None) -> Message:
+        if reply is None:
+            raise _Absent("it did not answer in time")
+        if reply.has_error():
+            kind = _Absent if reply.error.code in _UNREACHABLE else Unusable
+            raise kind(reply.error.reason or f"error {reply.error.code}")
+        self.traffic.received_bytes += sum(r.count_bytes() for r in reply.content.values())
+        return reply
 
 
 class AggregationProtocol(Defense):
@@ -87,8 +128,8 @@ class AggregationProtocol(Defense):
         """Return a grid that answers a round's train messages with one reply: the mean Δθ."""
 
     @abstractmethod
-    def client_mod(self, config: PublicConfig) -> Mod:
-        """Return the clients' side."""
+    def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
+        """Return the clients' side. `ledger` gives a client's memory across restarts."""
 
 
 class GridDecorator(Grid):

@@ -1,136 +1,85 @@
-"""The ServerApp: sample, train, eavesdrop and evaluate, round after round."""
+"""A `Server` that works from a run's `server/` folder, and goes on from its checkpoint."""
 
-import math
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import numpy as np
-from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
-from flwr.serverapp import Grid, ServerApp
-
+from fedsim.attacks.base import Hints
 from fedsim.config import PublicConfig
-from fedsim.errors import RunError
-from fedsim.federation.grids import PlainGrid, StrategyGrid
-from fedsim.federation.protocol import AggregationProtocol, Exchange, Member, RoundAborted
-from fedsim.runs.server_files import RoundLog
-from fedsim.seeds import derive_seed
+from fedsim.federation.defenses import choose_defenses
+from fedsim.federation.server import Server
+from fedsim.models.model import Example, Model
+from fedsim.runs.checkpoint import Checkpoint, Checkpoints
+from fedsim.runs.server_files import RoundLog, ServerFiles
+from fedsim.strategies.choosing import build_strategy
 from fedsim.strategies.eavesdropper import Eavesdropper
-from fedsim.update import Arrays, Layout
-from fedsim.wire import from_record, to_record
+from fedsim.strategies.state import restore_state, save_state
+from fedsim.training.utility import measure_utility
+from fedsim.update import Arrays, Upload
 
 
-@dataclass
-class Server:
-    """All that the server holds. Nothing here leads to a client's data.
+def open_server(
+    run: Path,
+    model: Model,
+    *,
+    seed: int,
+    held_out: Sequence[Example],
+    on_round: Callable[[], None] = lambda: None,
+) -> Server:
+    """Return the server of a run.
 
-    Attributes:
-        config: The public settings.
-        seed: A one-way derivative of the experiment's seed, for sampling clients.
-        weights: The global θ, replaced after each round.
-        layout: The parameters that clients train.
-        strategy: The chosen strategy, wrapped.
-        protocol: How updates are collected, if not in the clear.
-        evaluate: Measures weights on held-out records.
-        on_round: Called when a round ends, and with round 0 before the first.
+    Args:
+        run: The run folder. Only `server/` is touched.
+        model: Holds the initial weights, and is then used as scratch space.
+        seed: A one-way derivative of the experiment's seed.
+        held_out: Records for measuring utility. Attacks never get them.
+        on_round: Called once each round is on disk.
     """
+    files, checkpoints = ServerFiles(run), Checkpoints(run)
+    config, history, weights = files.config(), files.rounds(), model.weights()
+    strategy = build_strategy(config.strategy)
+    if len(history) > 1:
+        saved = checkpoints.read(history[-1].round)
+        restore_state(strategy, saved.strategy, saved.strategy_arrays)
+        weights = {name: saved.weights[name] for name in weights}
+    files.discard(len(history))
 
-    config: PublicConfig
-    seed: int
-    weights: Arrays
-    layout: Layout
-    strategy: Eavesdropper
-    protocol: AggregationProtocol | None
-    evaluate: Callable[[Arrays], dict[str, float]]
-    on_round: Callable[[RoundLog], None]
+    def evaluate(weights: Arrays) -> dict[str, float]:
+        model.set_weights(weights)
+        return measure_utility(model, held_out)
 
-    def app(self) -> ServerApp:
-        """Return the Flower app."""
-        app = ServerApp()
+    def record(log: RoundLog, weights: Arrays) -> None:
+        if log.round:
+            checkpoints.write(log.round, Checkpoint(weights, *save_state(strategy)))
+        files.add_round(log)  # the moment at which the round counts as finished
+        checkpoints.clear(but=log.round)
+        on_round()
 
-        @app.main()
-        def main(grid: Grid, context: Context) -> None:
-            self._run(grid)
-
-        return app
-
-    def _run(self, grid: Grid) -> None:
-        members = _introductions(grid)
-        self.on_round(RoundLog(round=0, utility=self.evaluate(self.weights)))
-        trained = False
-        for server_round in range(1, self.config.rounds + 1):
-            cohort = self._sample(members, server_round)
-            log = self._round(
-                grid, Exchange(server_round, cohort, self.layout, self.strategy.overhear)
-            )
-            self.on_round(log)
-            if not log.contributors and not log.aborted:
-                raise RunError(f"No client finished round {server_round}. {_reasons(log)}")
-            trained |= bool(log.contributors)
-        if not trained:
-            raise RunError(f"Every round was aborted: {log.aborted}. {_reasons(log)}")
-
-    def _sample(self, members: dict[int, Member], server_round: int) -> dict[int, Member]:
-        # By client number, because node ids differ from one engine and run to the next.
-        generator = np.random.default_rng(derive_seed(self.seed, "cohort", server_round))
-        clients = self.config.clients
-        chosen = generator.choice(clients.count, clients.cohort_size, replace=False)
-        return {node: member for node, member in members.items() if member.client in chosen}
-
-    def _round(self, grid: Grid, exchange: Exchange) -> RoundLog:
-        start, aborted = time.perf_counter(), ""
-        if self.protocol:
-            grid = self.protocol.wrap_grid(grid, exchange, self.config)
-        else:
-            grid = PlainGrid(grid, exchange)
-        try:
-            self._train(StrategyGrid(grid, exchange, self.weights), exchange.round)
-        except RoundAborted as reason:
-            aborted = str(reason)
-
-        utility = self.evaluate(self.weights)
-        if not all(map(math.isfinite, utility.values())):
-            raise RunError(f"The model diverged in round {exchange.round}. Lower clients.lr.")
-        return RoundLog(
-            round=exchange.round,
-            cohort=tuple(sorted(member.client for member in exchange.cohort.values())),
-            contributors=tuple(exchange.traffic.contributors),
-            dropped=exchange.traffic.dropped,
-            aborted=aborted,
-            utility=utility,
-            received_bytes=exchange.traffic.received_bytes,
-            seconds=time.perf_counter() - start,
-        )
-
-    def _train(self, grid: Grid, server_round: int) -> None:
-        settings = ConfigRecord({"server-round": server_round})
-        orders = self.strategy.configure_train(
-            server_round, to_record(self.weights), settings, grid
-        )
-        if not (replies := list(grid.send_and_receive(orders))):
-            return
-        result, _ = self.strategy.aggregate_train(server_round, replies)
-        if result is not None:
-            # Only what was trained: averaging a frozen parameter can change its last bit.
-            averaged = from_record(result)
-            self.weights = self.weights | {name: averaged[name] for name in self.layout}
+    return Server(
+        config=config,
+        seed=seed,
+        weights=weights,
+        layout={k: tuple(p.shape) for k, p in model.trainable(config.clients.frozen).items()},
+        strategy=Eavesdropper(
+            strategy,
+            model=model,
+            attacks=config.attacks,
+            rounds=config.eavesdrop.rounds,
+            clients=config.eavesdrop.clients,
+            hints=Hints.from_config(config),
+            on_upload=_keeper(files, config),
+            on_finding=files.add_finding,
+        ),
+        protocol=choose_defenses(config).protocol,
+        evaluate=evaluate,
+        on_round=record,
+        history=history,
+    )
 
 
-def _introductions(grid: Grid) -> dict[int, Member]:
-    """Ask each node for its client number and weight."""
-    queries = [Message(RecordDict(), node, MessageType.QUERY) for node in grid.get_node_ids()]
-    members = {}
-    for reply in grid.send_and_receive(queries):
-        if reply.has_error():
-            raise RunError(f"A client could not start. {reply.error.reason}")
-        facts = cast(dict[str, int], reply.content.metric_records["metrics"])
-        members[reply.metadata.src_node_id] = Member(facts["client"], facts["num-examples"])
-    return members
+def _keeper(files: ServerFiles, config: PublicConfig) -> Callable[[int, Arrays, Upload], None]:
+    def keep(server_round: int, weights: Arrays, upload: Upload) -> None:
+        first = files.kept_rounds() in ([], [server_round])
+        if config.eavesdrop.keep == "all" or (config.eavesdrop.keep == "first" and first):
+            files.keep(server_round, weights, upload)
 
-
-def _reasons(log: RoundLog) -> str:
-    if not log.dropped:
-        return "The strategy chose none."
-    client, reason = next(iter(log.dropped.items()))
-    return f"Client {client}: {reason}"
+    return keep

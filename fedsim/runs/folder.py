@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeAlias
 
 from fedsim.errors import InputError
 from fedsim.files import append_lines, read_lines, write_text
 from fedsim.guess import Frozen, Target
+from fedsim.runs.checkpoint import Checkpoints
 from fedsim.runs.private_files import PrivateFiles
 from fedsim.runs.server_files import ServerFiles
+
+Status: TypeAlias = Literal["running", "completed", "failed"]
 
 FORMAT_VERSION = 1
 _PACKAGES = ("fedsim", "flwr", "torch", "transformers", "opacus", "numpy", "cryptography")
@@ -47,7 +49,7 @@ class _Versioned(Frozen):
 class Manifest(_Versioned):
     """What a run was made with, and how it ended."""
 
-    status: Literal["running", "completed", "failed"]
+    status: Status
     error: str = ""
     started: str
     versions: dict[str, str]
@@ -70,6 +72,7 @@ class Run:
         self.report = self.path / "report.html"
         self.server = ServerFiles(self.path)
         self.private = PrivateFiles(self.path)
+        self.checkpoints = Checkpoints(self.path)
         manifest = self.path / "manifest.json"
         if not manifest.is_file():
             inside = sorted(found.parent for found in self.path.glob("*/manifest.json"))
@@ -85,7 +88,7 @@ class Run:
 
     @classmethod
     def create(cls, path: Path, *, data_sha256: str, model_sha256: str) -> Self:
-        """Start a run in a new or empty folder."""
+        """Start a run in a folder that the caller has claimed."""
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             status="running",
@@ -94,11 +97,6 @@ class Run:
             data_sha256=data_sha256,
             initial_model_sha256=model_sha256,
         )
-        require_unused(path)
-        try:
-            (path / "server").mkdir(parents=True)  # fails if another run got here first
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Choose another --out.") from None
         write_text(path / "manifest.json", manifest.model_dump_json(indent=2))
         return cls(path)
 
@@ -118,9 +116,8 @@ class Run:
         """Append to `scores.jsonl`."""
         append_lines(self.path / "scores.jsonl", [score.model_dump_json() for score in scores])
 
-    def finish(self, *, model_sha256: str | None = None, error: str = "") -> None:
-        """Mark the run completed, or failed if there is an error."""
-        status = "failed" if error else "completed"
+    def mark(self, status: Status, *, model_sha256: str | None = None, error: str = "") -> None:
+        """Change the manifest's status."""
         changes = {"status": status, "error": error, "final_model_sha256": model_sha256}
         manifest = self.manifest.model_copy(update=changes)
         write_text(self.path / "manifest.json", manifest.model_dump_json(indent=2))
@@ -137,15 +134,3 @@ class Run:
             raise InputError(
                 f"{self.path}: a file is missing or damaged ({cause}). Restore it, or run again."
             ) from error
-
-
-def require_unused(path: Path) -> None:
-    """Refuse a path that holds anything."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path}: already exists, and is never overwritten. Choose another --out.")
-
-
-def fresh_path(name: str) -> Path:
-    """Return an unused path under `runs/`, such as `runs/leak-2`."""
-    paths = (Path("runs") / f"{name}-{number}" for number in count(1))
-    return next(path for path in paths if not path.exists())

@@ -37,21 +37,29 @@ class PrivateFiles:
         write_text(self._folder / "config.json", config.model_dump_json(indent=2))
         write_text(self._folder / "data.json", data.model_dump_json())
 
+    def config(self) -> Config | None:
+        """Return the full config, or None if it is gone or was never written."""
+        path = self._folder / "config.json"
+        return Config.model_validate_json(path.read_bytes()) if path.exists() else None
+
     def data(self) -> DataSummary | None:
         """Return the data summary, or None if the folder is gone."""
         path = self._folder / "data.json"
         return DataSummary.model_validate_json(path.read_bytes()) if path.exists() else None
 
+    def client_folder(self, client: int) -> Path:
+        """Return the only folder that a client needs to see."""
+        return self._folder / f"client-{client}"
+
     def ledger(self, client: int) -> Ledger:
         """Return one client's ledger."""
-        return Ledger(self._folder / f"client-{client}")
+        return Ledger(self.client_folder(client))
 
     def truths(self, server_round: int, clients: tuple[int, ...]) -> list[tuple[int, Truth]]:
         """Return what these clients trained on in a round, each record with its owner."""
-        return [
-            (client, truth)
-            for client in clients
-            for entry in self.ledger(client).entries()
-            if entry.round == server_round
-            for truth in entry.records
-        ]
+        owned = []
+        for client in clients:
+            # A round that was asked for twice counts its last update.
+            by_round = {entry.round: entry.records for entry in self.ledger(client).entries()}
+            owned += [(client, truth) for truth in by_round.get(server_round, ())]
+        return owned

@@ -1,6 +1,7 @@
 """`server/`: everything that the server knew, and nothing else."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -86,6 +87,12 @@ class ServerFiles:
             target=upload.target, contributors=upload.contributors, masked=upload.masked
         )
         append_lines(folder / "uploads.jsonl", [entry.model_dump_json()])
+
+    def discard(self, server_round: int) -> None:
+        """Delete what an unfinished round left behind."""
+        self._guesses(server_round).unlink(missing_ok=True)
+        if self._updates(server_round).exists():
+            shutil.rmtree(self._updates(server_round))
 
     def kept_rounds(self) -> list[int]:
         """Return the rounds whose uploads were stored."""

@@ -13,7 +13,15 @@ from fedsim.scoring.metrics import sentence_metrics, token_metrics
 _BASELINE_DRAWS = 5
 
 
-def score_round(run: Run, log: RoundLog) -> list[Score]:
+def score_new_rounds(run: Run) -> Iterator[int]:
+    """Score each finished round that has no scores yet, yielding its number."""
+    done = max((score.round for score in run.scores), default=-1)
+    for log in run.server.rounds()[done + 1 :]:
+        run.add_scores(_score_round(run, log))
+        yield log.round
+
+
+def _score_round(run: Run, log: RoundLog) -> list[Score]:
     """Return a finished round's utility, its clients' ε, and the score of every guess."""
     scores = [*_utility(run, log), *_privacy(run, log)]
     for finding in run.server.findings(log.round):

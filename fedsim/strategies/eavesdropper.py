@@ -13,6 +13,7 @@ from fedsim.guess import Finding
 from fedsim.models.alignment import align
 from fedsim.models.loading import clone
 from fedsim.models.model import Model
+from fedsim.strategies.streaming import StreamingFedAvg
 from fedsim.update import Arrays, Upload
 from fedsim.wire import arrays_in, from_record
 
@@ -70,18 +71,21 @@ class Eavesdropper(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies = list(replies)
-        # Before the strategy sees them: some strategies empty the replies.
-        if self._weights is not None and not self._tapped:
-            for reply in replies:
-                if reply.has_content():
-                    trained = align(arrays_in(reply), self._model)
-                    update = {
-                        k: trained[k] - self._weights[k] for k in trained.keys() & self._weights
-                    }
-                    node = reply.metadata.src_node_id
-                    self.overhear(Upload(node, (node,), update))
-        return self.strategy.aggregate_train(server_round, replies)
+        heard: Iterable[Message] = map(self._listen, replies)
+        if type(self.strategy) is not StreamingFedAvg:  # others may go through the replies twice
+            heard = list(heard)
+        return self.strategy.aggregate_train(server_round, heard)
+
+    def _listen(self, reply: Message) -> Message:
+        """Attack a reply of whole weights, before the strategy can empty it."""
+        if self._weights is not None and not self._tapped and reply.has_content():
+            trained = align(arrays_in(reply), self._model)
+            update = {
+                name: trained[name] - self._weights[name] for name in trained.keys() & self._weights
+            }
+            node = reply.metadata.src_node_id
+            self._attack(Upload(node, (node,), update))
+        return reply
 
     def overhear(self, upload: Upload) -> None:
         """Attack an upload of the current round.
@@ -90,11 +94,16 @@ class Eavesdropper(Strategy):
         arrived. The round's replies are then left alone.
         """
         self._tapped = True
+        self._attack(upload)
+
+    def _attack(self, upload: Upload) -> None:
         wanted = self._clients is None or upload.target in (*self._clients, "sum")
         if self._weights is None or not wanted:
             return
         if self._on_upload:
             self._on_upload(self._round, self._weights, upload)
+        if not self._attacks:
+            return
         self._model.set_weights(self._weights)
         update = {name: torch.tensor(array) for name, array in upload.update.items()}
         observation = Observation(self._model, update, upload.contributors, self._hints)

@@ -1,6 +1,8 @@
 """The whole protocol, through Flower messages."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from fedsim import RunError, load_config
 from fedsim.federation.client_app import make_client_app
 from fedsim.federation.engines.local import LocalGrid
 from fedsim.federation.protocol import Exchange, Member, RoundAborted
-from fedsim.federation.secure.messages import KEY, Stage
+from fedsim.federation.secure.messages import KEY, MASKED, PAYLOAD, Stage
 from fedsim.federation.secure.plugin import SecureAggregation
+from fedsim.ledger import Ledger
 from fedsim.wire import arrays_in, to_record
 
 SIZE, CLIENTS = 5000, 5
@@ -31,13 +34,14 @@ class FixedClient:
 class Federation:
     """Five clients with a threshold of three. `drops` says at which stage a client vanishes."""
 
-    def __init__(self, drops=None, size=1e-4):
+    def __init__(self, drops=None, size=1e-4, garbled=None):
         generator = np.random.default_rng(0)
         self.clients = [
             FixedClient(10 + 30 * n, generator.normal(0, size, SIZE).astype(np.float32))
             for n in range(CLIENTS)
         ]
-        self.asked, self.heard = [], []
+        self.asked, self.heard, self.drops = [], [], drops or {}
+        self.disk = TemporaryDirectory()
         self.config, self.protocol = (
             load_config({"clients": {"count": CLIENTS}}),
             SecureAggregation(),
@@ -46,12 +50,18 @@ class Federation:
         def fault(message, context, call_next):
             stage = message.content[KEY]["stage"] if KEY in message.content else None
             self.asked.append(stage)
-            if stage and (drops or {}).get(context.node_config["partition-id"]) == stage:
+            if stage and self.drops.get(context.node_config["partition-id"]) == stage:
                 raise ConnectionError("gone")
-            return call_next(message, context)
+            reply = call_next(message, context)
+            if garbled and garbled[:2] == (context.node_config["partition-id"], stage):
+                reply.content = garbled[2]
+            return reply
 
-        mods = [fault, self.protocol.client_mod(self.config)]
+        mods = [fault, self.protocol.client_mod(self.config, self.ledger)]
         self.grid = LocalGrid(make_client_app(self.clients.__getitem__, mods), clients=CLIENTS)
+
+    def ledger(self, client):
+        return Ledger(Path(self.disk.name) / str(client))
 
     def orders(self):
         content = {"arrays": to_record({}), "config": ConfigRecord({"server-round": 1})}
@@ -102,12 +112,23 @@ def test_overflow_is_reported_with_its_fix():
         Federation(size=1.0).round()
 
 
-def test_a_round_is_never_repeated():
+def test_a_round_is_repeated_only_for_the_same_survivors():
     federation = Federation()
-    federation.round(1)
+    assert np.array_equal(federation.round(1), federation.round(1))
+    federation.drops[4] = Stage.UPLOAD
     with pytest.raises(RoundAborted):
         federation.round(1)
-    assert "started before" in federation.exchange.traffic.dropped[0]
+    assert "other survivors" in federation.exchange.traffic.dropped[0]
+
+
+@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize(
+    "content", [{}, {PAYLOAD: ConfigRecord({"1": "x"}), MASKED: to_record({MASKED: np.ones(3)})}]
+)
+def test_malformed_reply_is_dropped_like_a_missing_one(stage, content):
+    garbled = Federation(garbled=(1, stage, RecordDict(content)))
+    assert np.array_equal(garbled.round(), Federation({1: stage}).round())
+    assert list(garbled.exchange.traffic.dropped) == [1]
 
 
 def test_client_refuses_a_server_that_skips_the_protocol():

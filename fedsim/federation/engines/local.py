@@ -74,7 +74,7 @@ class LocalGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        return map(self._deliver, messages)  # each client runs when its reply is wanted
 
     def _deliver(self, message: Message) -> Message:
         # A strategy's messages share their content. Arrays hold immutable bytes, which a deep

@@ -1,7 +1,8 @@
 """The server's side: a grid that turns one train exchange into four."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import TypeVar
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -9,9 +10,10 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.defenses.masking.participant import PublicKeys
 from fedsim.defenses.masking.unmasking import remove_masks
 from fedsim.errors import RunError
-from fedsim.federation.protocol import Exchange, GridDecorator, RoundAborted
+from fedsim.federation.protocol import Exchange, GridDecorator, RoundAborted, Unusable
 from fedsim.federation.secure.messages import (
     KEY,
     MASKED,
@@ -25,6 +27,8 @@ from fedsim.federation.secure.messages import (
 from fedsim.update import Upload, unflatten
 from fedsim.wire import to_record
 
+T = TypeVar("T")
+
 
 class MaskingGrid(GridDecorator):
     """Answers one round's train messages with a single reply: the weighted mean Δθ."""
@@ -36,6 +40,7 @@ class MaskingGrid(GridDecorator):
         self._exchange, self._threshold, self._encoding = exchange, threshold, encoding
         self._nodes = {member.client: node for node, member in exchange.cohort.items()}
         self._weights = {member.client: member.weight for member in exchange.cohort.values()}
+        self._size = sum(map(math.prod, exchange.layout.values()))
         self._timeout: float | None = None
 
     def send_and_receive(
@@ -44,18 +49,23 @@ class MaskingGrid(GridDecorator):
         exchange, self._timeout = self._exchange, timeout
         orders = {exchange.cohort[m.metadata.dst_node_id].client: m for m in messages}
 
-        advertised = self._ask(Stage.ADVERTISE, {c: self._content() for c in orders})
-        roster = {client: public_keys(reply)[client] for client, reply in advertised.items()}
+        roster = self._ask(Stage.ADVERTISE, {c: self._content() for c in orders}, _read_keys)
         all_keys = {client: b"".join(keys) for client, keys in roster.items()}
-        shared = self._ask(Stage.SHARE, {c: self._content(all_keys) for c in roster})
-        boxes = {client: unpack(reply) for client, reply in shared.items()}
+        boxes = self._ask(
+            Stage.SHARE,
+            {client: self._content(all_keys) for client in roster},
+            lambda client, reply: _read_payload(reply, roster.keys() - {client}),
+        )
 
         whole = sum(self._weights[client] for client in boxes)
         shares = {client: self._weights[client] / whole for client in boxes}
         total, survivors = self._add_uploads(orders, boxes, shares)
 
-        unmasking = {client: self._content(survivors=survivors) for client in survivors}
-        revealed = {c: unpack(reply) for c, reply in self._ask(Stage.UNMASK, unmasking).items()}
+        revealed = self._ask(
+            Stage.UNMASK,
+            {client: self._content(survivors=survivors) for client in survivors},
+            lambda client, reply: _read_payload(reply, boxes.keys()),
+        )
         sharers = {client: roster[client] for client in boxes}
         remove_masks(total, sharers=sharers, survivors=survivors, revealed=revealed)
 
@@ -81,18 +91,8 @@ class MaskingGrid(GridDecorator):
             requests[client].update(orders[client].content)
 
         exchange, survivors = self._exchange, []
-        total = np.zeros(sum(map(math.prod, exchange.layout.values())), np.uint32)
-        for client, reply in self._send(Stage.UPLOAD, requests).items():
-            if KEY in reply:
-                raise RunError(
-                    f"Client {client} cannot join the secure sum: "
-                    f"{reply.config_records[KEY][OUT_OF_RANGE]!s}. Raise "
-                    "defenses.secure_aggregation.max_value, or lower clients.lr."
-                )
-            masked = reply.array_records[MASKED][MASKED].numpy()
-            if masked.shape != total.shape or masked.dtype != total.dtype:
-                exchange.traffic.dropped[client] = "its upload has the wrong size or type"
-                continue
+        total = np.zeros(self._size, np.uint32)
+        for client, masked in self._send(Stage.UPLOAD, requests, self._read_upload):
             total += masked
             survivors.append(client)
             as_if_plain = self._encoding.decode(masked, share=shares[client])
@@ -108,18 +108,33 @@ class MaskingGrid(GridDecorator):
         request = ConfigRecord({"round": self._exchange.round, **settings})
         return RecordDict({KEY: request, PAYLOAD: pack(payload or {})})
 
-    def _ask(self, stage: Stage, requests: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
-        replies = self._send(stage, requests)
+    def _read_upload(self, client: int, reply: Message) -> NDArray[np.uint32]:
+        if KEY in reply.content:
+            raise RunError(
+                f"Client {client} cannot join the secure sum: "
+                f"{reply.content.config_records[KEY][OUT_OF_RANGE]!s}. Raise "
+                "defenses.secure_aggregation.max_value, or lower clients.lr."
+            )
+        masked = reply.content.array_records[MASKED][MASKED].numpy()
+        if masked.shape != (self._size,) or masked.dtype != np.uint32:
+            raise Unusable("its upload has the wrong size or type")
+        return masked
+
+    def _ask(
+        self, stage: Stage, requests: Mapping[int, RecordDict], read: Callable[[int, Message], T]
+    ) -> dict[int, T]:
+        replies = dict(self._send(stage, requests, read))
         self._require_threshold(stage, len(replies))
         return replies
 
-    def _send(self, stage: Stage, requests: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
+    def _send(
+        self, stage: Stage, requests: Mapping[int, RecordDict], read: Callable[[int, Message], T]
+    ) -> Iterator[tuple[int, T]]:
         messages = []
         for client, content in requests.items():
             content.config_records[KEY]["stage"] = stage.value
             messages.append(Message(content, self._nodes[client], MessageType.TRAIN))
-        replies = self._exchange.collect(self.inner, messages, timeout=self._timeout)
-        return {self._exchange.cohort[node].client: r.content for node, r in replies.items()}
+        return self._exchange.collect(self.inner, messages, read, timeout=self._timeout)
 
     def _require_threshold(self, stage: Stage, clients: int) -> None:
         if clients < self._threshold:
@@ -127,3 +142,17 @@ class MaskingGrid(GridDecorator):
                 f"{clients} clients finished the {stage} stage, "
                 f"fewer than the threshold of {self._threshold}"
             )
+
+
+def _read_keys(client: int, reply: Message) -> PublicKeys:
+    keys = public_keys(reply.content)[client]
+    if {len(key) for key in keys} != {32}:
+        raise Unusable("its keys have the wrong length")
+    return keys
+
+
+def _read_payload(reply: Message, expected: Set[int]) -> dict[int, bytes]:
+    payload = unpack(reply.content)
+    if payload.keys() != expected or not all(isinstance(v, bytes) for v in payload.values()):
+        raise Unusable("it did not send one share for each peer")
+    return payload

@@ -1,5 +1,6 @@
 """The client's side: a mod that lets no update leave without its masks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -18,6 +19,7 @@ from fedsim.federation.secure.messages import (
     public_keys,
     unpack,
 )
+from fedsim.ledger import Ledger
 from fedsim.update import flatten
 from fedsim.wire import arrays_in
 
@@ -28,6 +30,7 @@ class MaskingMod:
 
     threshold: int
     encoding: FixedPoint
+    ledger: Callable[[int], Ledger]
 
     def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
         if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
@@ -36,7 +39,8 @@ class MaskingMod:
             raise Refused("this client sends its update only under secure aggregation")
         request = message.content.config_records[KEY]
         stage = Stage(cast(str, request["stage"]))
-        participant = self._participant(stage, cast(int, request["round"]), context)
+        server_round = cast(int, request["round"])
+        participant = self._participant(stage, server_round, context)
         # Taken out for now, so that a stage which fails ends this client's round for good.
         state = context.state.config_records[KEY]
         state["participant"] = ""
@@ -52,7 +56,11 @@ class MaskingMod:
             case Stage.UPLOAD:
                 answer = self._upload(participant, message, train(message, context))
             case Stage.UNMASK:
-                shares = participant.unmask(cast(list[int], request["survivors"]))
+                survivors = set(cast(list[int], request["survivors"]))
+                shares = participant.unmask(survivors)
+                # Two sums of one round over different survivors would reveal a client.
+                if not self.ledger(participant.client).commit_to(server_round, survivors):
+                    raise Refused("this round was already unmasked for other survivors")
                 return Message(RecordDict({PAYLOAD: pack(shares)}), reply_to=message)
         state["participant"] = participant.model_dump_json()
         return Message(answer, reply_to=message)
@@ -60,9 +68,6 @@ class MaskingMod:
     def _participant(self, stage: Stage, server_round: int, context: Context) -> Participant:
         state = context.state.config_records.get(KEY, ConfigRecord({"round": 0, "participant": ""}))
         if stage is Stage.ADVERTISE:
-            # Two sums of one round over different survivors would reveal a client.
-            if server_round <= cast(int, state["round"]):
-                raise Refused(f"round {server_round} has been started before")
             context.state[KEY] = ConfigRecord({"round": server_round})
             client = int(context.node_config["partition-id"])
             return Participant(client=client, threshold=self.threshold)

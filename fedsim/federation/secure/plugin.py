@@ -1,6 +1,7 @@
 """The `secure_aggregation` defense."""
 
 import math
+from collections.abc import Callable
 
 from flwr.clientapp.typing import Mod
 from flwr.serverapp import Grid
@@ -12,6 +13,7 @@ from fedsim.errors import InputError
 from fedsim.federation.protocol import AggregationProtocol, Exchange
 from fedsim.federation.secure.grid import MaskingGrid
 from fedsim.federation.secure.mod import MaskingMod
+from fedsim.ledger import Ledger
 
 
 class SecureAggregation(AggregationProtocol):
@@ -51,8 +53,8 @@ class SecureAggregation(AggregationProtocol):
             grid, exchange, threshold=self._threshold(config), encoding=self._encoding(config)
         )
 
-    def client_mod(self, config: PublicConfig) -> Mod:
-        return MaskingMod(self._threshold(config), self._encoding(config))
+    def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
+        return MaskingMod(self._threshold(config), self._encoding(config), ledger)
 
     def _threshold(self, config: PublicConfig) -> int:
         return config.clients.cohort_size // 2 + 1 if self.threshold is None else self.threshold

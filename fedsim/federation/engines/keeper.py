@@ -1,0 +1,40 @@
+"""Runs a command, and ends it and all that it started once standard input closes.
+
+The pipe closes however the parent dies, so even `kill -9` leaves nothing behind. This file is run
+as a script.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+
+def main(command: list[str]) -> None:
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    over = threading.Event()
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        over.set()
+
+    threading.Thread(target=watch_parent, daemon=True).start()
+    # Remember descendants as they appear: one whose parent dies can no longer be found.
+    family: set[psutil.Process] = set()
+    while not over.wait(0.5) and child.poll() is None:
+        family = {p for p in family if p.is_running()} | set(psutil.Process().children(True))
+    family |= set(psutil.Process().children(recursive=True))
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    child.wait()
+    if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # any that started in the last instant, and this script
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

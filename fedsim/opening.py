@@ -1,0 +1,64 @@
+"""Starting a plan's run folder, or picking it up where it stopped."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.ledger import Truth
+from fedsim.models.loading import save_architecture
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+from fedsim.runs.private_files import DataSummary
+from fedsim.update import fingerprint
+
+
+def open_run(plan: Plan, path: Path) -> Run:
+    """Return the run at `path`, creating it, or checking that it is this very experiment."""
+    hashes = {"data": plan.dataset.sha256, "model": fingerprint(plan.model.weights())}
+    if not (path / "manifest.json").exists():
+        Run.create(path, data_sha256=hashes["data"], model_sha256=hashes["model"])
+    run = Run(path)
+    with run.reading():
+        started, stored = bool(run.server.rounds()), run.private.config()
+    if started and stored is None:
+        raise InputError(f"{path}: private/ is gone, and with it the spent ε. Start a new run.")
+
+    # Seeded noise must never meet other data, nor a spent budget other settings.
+    changed = list(_differences(stored.model_dump(), plan.config.model_dump())) if stored else []
+    manifest = run.manifest
+    earlier = {"data": manifest.data_sha256, "model": manifest.initial_model_sha256}
+    changed = changed or [f"the {part}" for part in hashes if hashes[part] != earlier[part]]
+    if changed:
+        raise InputError(
+            f"{path}: cannot resume, because {', '.join(changed)} changed. "
+            "Put that back, or start a new run."
+        )
+    if not started:
+        _describe(plan, run)
+    return run
+
+
+def _describe(plan: Plan, run: Run) -> None:
+    dataset, model = plan.dataset, plan.model
+    run.server.write_settings(plan.config.public(), plan.defenses.claims)
+    save_architecture(model, run.server.architecture)
+    labels = Counter(example.label for example in dataset.held_out)
+    summary = DataSummary(
+        records=tuple(len(shard.examples) for shard in dataset.shards),
+        too_short=dataset.too_short,
+        cut=dataset.cut,
+        held_out=tuple(Truth(ids=e.ids, text=model.decode(e.ids)) for e in dataset.held_out),
+        majority=None if None in labels else max(labels.values()) / labels.total(),
+    )
+    run.private.write(plan.config, summary)
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Yield the dotted keys whose values differ."""
+    for key in sorted(old.keys() | new.keys()):
+        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _differences(old[key], new[key]))
+        elif old.get(key) != new.get(key):
+            yield key
