@@ -10,14 +10,18 @@ from fedsim.attacks.base import Observation
 from fedsim.attacks.sequences.strongest import Sequences
 from fedsim.models.loading import load_model
 
+TASKS = ("causal_lm", "classification")
+
 
 def main() -> None:
-    args = common.arguments(__doc__).parse_args()
+    parser = common.arguments(__doc__)
+    parser.add_argument("--task", choices=TASKS, help="default: both")
+    args = parser.parse_args()
     # With several threads, time spent waiting for each other would count as CPU time.
     torch.set_num_threads(1)
     print("| Task | Text | Exact | Baseline | Verified (wrongly) | Step, s | Attack, s | Ratio |")
     print("|---|---|---|---|---|---|---|---|")
-    for task in ("causal_lm", "classification"):
+    for task in [args.task] if args.task else TASKS:
         model = load_model(args.model, task=task)
         for name, records, size in (
             ("CoLA", common.cola(args.data, args.split), 16),

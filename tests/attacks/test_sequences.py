@@ -41,6 +41,13 @@ def test_a_record_that_occurs_twice_is_reported_twice(tiny, observe, texts):
     assert read(observe(tiny, batch)) == sorted(batch)
 
 
+def test_record_too_faint_to_read_does_not_spoil_the_others(observe, texts):
+    model = load_model(task="classification")
+    seen, faint = observe(model, texts[:6]), observe(model, texts[6:9], lr=3e-8)
+    update = {name: delta + faint.update[name] for name, delta in seen.update.items()}
+    assert set(read(Observation(model, update))) >= set(texts[:6])
+
+
 def test_frozen_embeddings_and_head_hide_nothing(tiny, observe, texts):
     assert read(without(without(observe(tiny, texts[:6]), "wte"), "wpe")) == sorted(texts[:6])
 

@@ -22,6 +22,7 @@ from fedsim.models.model import Model
 
 _FORWARD_ERROR = 3e-5  # by which our float32 activations may differ after every block
 _ABOVE_NOISE = 2.0  # energy ratio at which a prefix's gradient counts as present
+_FAR_ABOVE_NOISE = 30.0
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,12 @@ class _Gradients:
     complete: bool
 
     @property
+    def strength(self) -> Tensor:
+        return self.values.square().sum(1) / self.noise
+
+    @property
     def present(self) -> Tensor:
-        return self.values.square().sum(1) > _ABOVE_NOISE * self.noise
+        return self.strength > _ABOVE_NOISE
 
 
 def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstruction:
@@ -100,8 +105,9 @@ def _separate(activations: Tensor, update: Tensor, weight: Tensor) -> _Gradients
 
 def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> Iterator[Sentence]:
     ends = found.present.nonzero().flatten().tolist()
-    if not found.complete:  # what was missed leaks into the prefixes near it
-        ends = [leaf for leaf in tree.leaves() if leaf in ends] or tree.leaves()
+    if not found.complete:  # what was missed leaks faintly into the prefixes near it
+        clear, leaves = found.strength > _FAR_ABOVE_NOISE, tree.leaves()
+        ends = [node for node in ends if clear[node] or node in leaves] or leaves
     for node in ends:
         yield _sentence(model, tree.ids(node), verified=found.complete)
 

@@ -39,12 +39,14 @@ class Grower:
         tokens: The tokens to build from, shape (bag,).
         sieve: The span of the first block's attention output.
         deeper: The spans of MLP inputs, by block.
+        most: Growth stops at this many prefixes, or a weak signal would grow them forever.
     """
 
     model: Model
     tokens: Tensor
     sieve: InputSpan
     deeper: Mapping[int, InputSpan]
+    most: int
 
     def grow(self, tolerance: float) -> tuple[PrefixTree, float]:
         """Return the prefixes within `tolerance`, and the least misfit that was turned down."""
@@ -64,8 +66,7 @@ class Grower:
                 misfit[repeats] *= _REPEAT_PENALTY
             nearest_miss = min([nearest_miss, *misfit[misfit >= tolerance].tolist()])
 
-            # About `rank` prefixes are true. The cap keeps a weak signal from growing forever.
-            count = min(int((misfit < tolerance).sum()), 2 * self.sieve.rank - len(tree))
+            count = min(int((misfit < tolerance).sum()), self.most - len(tree))
             if not count:
                 break
             kept = misfit.topk(count, largest=False).indices.sort().values

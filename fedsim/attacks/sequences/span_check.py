@@ -8,6 +8,7 @@ before any deeper layer runs, and the last MLP supplies the endings and checks t
 
 import math
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from fedsim.attacks.sequences.growth import Grower
 from fedsim.attacks.sequences.prefix_tree import PrefixTree
 from fedsim.attacks.sequences.vocabulary import candidate_tokens
 from fedsim.attacks.subspace import InputSpan
+from fedsim.attacks.tokens.embedding import EmbeddingTokens
 from fedsim.guess import Guess
 from fedsim.models.model import Model
 
@@ -29,8 +31,8 @@ _INCOMPLETE = (
     "several local steps, a frozen last block or a batch near the model's width."
 )
 _CLEAR_GAP = 2.0  # ratio of misfits that separates used tokens from the rest
-_MOST_RETRIES = 5
-_MOST_EXCESS = 1.15
+_MOST_ATTEMPTS = 6
+_MOST_EXCESS = 1.15  # prefixes over the rank, past which the test lets false ones through
 
 
 class SpanCheck(Attack):
@@ -47,12 +49,17 @@ class SpanCheck(Attack):
         if token_span is None:
             return Guess(tokens=(), sequences=(), note=_NO_SPAN)
         bag = self._bag(model, token_span)
+        if not model.tied and model.adapter.embedding in observation.update:
+            # These rows show even a record whose gradient is too faint for the span.
+            rows = torch.tensor(EmbeddingTokens().run(observation).tokens, dtype=torch.long)
+            bag = torch.cat([bag, rows]).unique()
         sieve = _span(observation, first.attention_out)
         if sieve is None or not len(bag):
             note = _INCOMPLETE if sieve else _NO_SPAN
             return Guess(tokens=tuple(bag.tolist()), sequences=(), note=note)
 
-        tree = self._prefixes(Grower(model, bag, sieve, _deeper_spans(observation)))
+        most = int(_MOST_EXCESS * sieve.rank) + 8
+        tree = self._prefixes(Grower(model, bag, sieve, _deeper_spans(observation), most))
         found = finish_sentences(observation, tree)
         tokens = {token for sentence in found.sentences for token in sentence.ids}
         return Guess(
@@ -69,24 +76,26 @@ class SpanCheck(Attack):
         return tokens[misfit <= max([self.tolerance, *before_gap.tolist()])].sort().values
 
     def _prefixes(self, grower: Grower) -> PrefixTree:
-        """Grow prefixes, loosening the test until they are as many as the span's rank.
+        """Search for the tolerance at which the prefixes are as many as the span's rank.
 
-        Faint prefixes miss by more than the noise, and so do all once the weights have drifted
-        over several local steps.
+        True prefixes miss by more than the noise once weights drift over several local steps.
+        False ones miss by less when a record's gradient is faint, which blurs the span.
         """
-        rank = grower.sieve.rank
-        tree, nearest_miss = grower.grow(self.tolerance)
-        for _ in range(_MOST_RETRIES):
-            if len(tree) >= rank or math.isinf(nearest_miss):
+        rank, tolerance = grower.sieve.rank, self.tolerance
+        best, too_strict, too_loose = PrefixTree(), 1.0, math.inf
+        for _ in range(_MOST_ATTEMPTS):
+            tree, nearest_miss = grower.grow(tolerance)
+            if len(tree) == grower.most:
+                too_loose = tolerance
+            else:
+                best, too_strict = tree, nearest_miss
+            if len(best) >= rank or too_strict * 1.2 >= too_loose:
                 break
-            # Far from the rank, take large steps.
-            looser, nearest_miss = grower.grow(
-                nearest_miss * (1.5 if len(tree) > 0.8 * rank else 8)
-            )
-            if len(looser) > _MOST_EXCESS * rank:  # the test no longer tells true from false
-                break
-            tree = looser
-        return tree
+            if math.isfinite(too_loose):
+                tolerance = math.sqrt(too_strict * too_loose)
+            else:  # far from the rank, take large steps
+                tolerance = too_strict * (1.5 if len(best) > 0.8 * rank else 8)
+        return best
 
 
 def _deeper_spans(observation: Observation) -> dict[int, InputSpan]:
