@@ -1,5 +1,7 @@
 """The eavesdropper inside an app that knows nothing of fedsim."""
 
+import runpy
+
 import pytest
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -36,3 +38,14 @@ def test_it_reads_whole_weights_and_changes_no_result(kind, tiny, texts):
     torch.testing.assert_close(watched, plain, atol=0, rtol=0)
     read = sorted((f.round, s.text) for f in spy.findings for s in f.guess.sequences)
     assert read == sorted((2, text) for text in texts[:2])
+
+
+def test_example_app_prints_its_clients_notes(tiny, root, tmp_path, capsys):
+    tiny.save(tmp_path)
+    example = runpy.run_path(str(root / "examples/eavesdrop_on_fedavg.py"))
+    grid = LocalGrid(example["client"], clients=2)
+    for context in grid._contexts.values():
+        context.run_config["model"] = str(tmp_path)
+    example["server"](grid, context)
+    printed = capsys.readouterr().out
+    assert [note in printed for note in example["NOTES"]] == [True, True]
