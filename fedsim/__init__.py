@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedsim.defenses.base import UpdateTransform
     from fedsim.errors import InputError, RunError
     from fedsim.experiment import run
+    from fedsim.federation.secure.standalone import SecureSum
     from fedsim.guess import Finding, Guess, Sentence
     from fedsim.models.loading import load_model
     from fedsim.models.model import Model
@@ -34,6 +35,7 @@ _HOMES = {
     "defenses.base": ("UpdateTransform",),
     "errors": ("InputError", "RunError"),
     "experiment": ("run",),
+    "federation.secure.standalone": ("SecureSum",),
     "guess": ("Finding", "Guess", "Sentence"),
     "models.loading": ("load_model",),
     "models.model": ("Model",),
@@ -56,6 +58,7 @@ __all__ = [
     "Run",
     "RunError",
     "Score",
+    "SecureSum",
     "Sentence",
     "UpdateTransform",
     "attack_run",

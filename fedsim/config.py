@@ -122,6 +122,18 @@ class FaultsConfig(Settings):
     """Each client's chance of dropping out of a round, at a random stage."""
 
 
+class RemoteConfig(Settings):
+    """Where clients on other machines find the server."""
+
+    host: str = Field("127.0.0.1", pattern=r"^[A-Za-z0-9:][A-Za-z0-9.:-]*$")
+    """This machine's name or address, as the clients know it."""
+    port: int = Field(9092, ge=1, le=65535)
+    listen: str | None = None
+    """The address to listen on, if it is not `host`, as behind a router."""
+    wait: PositiveFloat = 1800
+    """Seconds to wait for all clients, before starting with those that came."""
+
+
 class Choice(Settings):
     """A plug-in's name; any further keys are its options."""
 
@@ -140,12 +152,12 @@ Named: TypeAlias = Annotated[
 
 
 class PublicConfig(Settings):
-    """The settings that the server knows: all but the seed, the data and the faults."""
+    """The settings that the server knows: all but the seed, data, faults and addresses."""
 
     rounds: PositiveInt = 3
     """Rounds of training."""
-    engine: Literal["local", "processes", "ray"] = "local"
-    """Where the apps run: this process, Flower's deployment runtime, or its simulation engine."""
+    engine: Literal["local", "processes", "ray", "compose", "remote"] = "local"
+    """Where clients run: in this process, in others, on Ray, in containers, on other machines."""
     round_timeout: PositiveFloat = 3600
     """Seconds to wait for the clients' replies, at each stage. `local` always waits."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
@@ -185,6 +197,10 @@ class PublicConfig(Settings):
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | dict) else value or []
 
+    def for_clients(self) -> Self:
+        """Leave out what only the server uses, which may name its files."""
+        return self.model_copy(update={"strategy": Choice(name="fedavg"), "attacks": ()})
+
 
 class Config(PublicConfig):
     """A whole experiment."""
@@ -193,6 +209,7 @@ class Config(PublicConfig):
     """Fixes the data split, batches, sampling and seeded noise. The server gets only a hash."""
     data: DataConfig = DataConfig()
     faults: FaultsConfig = FaultsConfig()
+    remote: RemoteConfig = RemoteConfig()
 
     def public(self) -> PublicConfig:
         """Return what the server may know."""

@@ -11,7 +11,11 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
+        scratch.unlink(missing_ok=True)
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # safetensors ignores the umask
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

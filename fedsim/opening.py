@@ -52,7 +52,7 @@ def _describe(plan: Plan, run: Run) -> None:
         held_out=tuple(Truth(ids=e.ids, text=model.decode(e.ids)) for e in dataset.held_out),
         majority=None if None in labels else max(labels.values()) / labels.total(),
     )
-    run.private.write(plan.config, summary)
+    run.private.write(plan.config, None if plan.config.engine == "remote" else summary)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

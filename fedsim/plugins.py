@@ -93,6 +93,11 @@ def short_name(name: str) -> str:
     return _split(name)[1]
 
 
+def file_of(name: str) -> Path | None:
+    """Return the file in a `file.py:Class` name, or None for any other name."""
+    return _split(name)[0]
+
+
 def anchor(name: str, base: Path) -> str:
     """Make a `file.py:Class` name absolute, and return any other name as it is."""
     path, class_name = _split(name)

@@ -1,7 +1,6 @@
 """Everything that can be checked and loaded before a run writes or trains anything."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from fedsim.attacks.running import choose_attacks
 from fedsim.config import Config
@@ -9,6 +8,9 @@ from fedsim.data.dataset import Dataset, label_names, load_records, share_out
 from fedsim.data.records import Record
 from fedsim.errors import InputError
 from fedsim.federation.defenses import Defenses, choose_defenses
+from fedsim.federation.engines.checks import check_engine
+from fedsim.federation.engines.containers import client_count
+from fedsim.federation.remote.invitation import for_other_machines
 from fedsim.models.loading import load_model, pick_device
 from fedsim.models.model import Model
 from fedsim.seeds import derive_seed
@@ -41,14 +43,15 @@ class Plan:
 
 def prepare(config: Config) -> Plan:
     """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
-    if config.engine == "ray" and find_spec("ray") is None:
-        raise InputError("engine: ray is not installed. Install fedsim with its [ray] extra.")
+    if config.engine == "remote":
+        config = for_other_machines(config)
     pick_device(config.device)
     choose_attacks(config.attacks)
     strategy = build_strategy(config.strategy)
     records = load_records(config)
     config = _with_derived_defaults(config, records)
 
+    check_engine(config)
     _check_ranges(config)
     defenses = choose_defenses(config.public())
     if defenses.protocol and not works_on_sum(type(strategy)):
@@ -78,6 +81,8 @@ def prepare(config: Config) -> Plan:
 def _with_derived_defaults(config: Config, records: list[Record]) -> Config:
     """Fill in the client settings whose defaults depend on the model or the data."""
     derived: dict[str, float] = {"lr": _stable_learning_rate(config)}
+    if config.engine == "compose" and client_count():
+        derived["count"] = client_count()
     if config.data.client is not None:
         derived["count"] = len({record.client for record in records if record.text}) or 1
     unset = {k: v for k, v in derived.items() if k not in config.clients.model_fields_set}

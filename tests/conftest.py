@@ -30,7 +30,7 @@ def no_network(request, monkeypatch):
     def refuse(*args, **kwargs):
         pytest.fail(f"the test tried to use the network: {args}")
 
-    if not any(map(request.node.get_closest_marker, ("download", "engine"))):
+    if not any(map(request.node.get_closest_marker, ("download", "engine", "docker"))):
         monkeypatch.setattr(socket, "getaddrinfo", refuse)
         monkeypatch.setattr(socket.socket, "connect", refuse)
 

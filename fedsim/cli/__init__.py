@@ -1,11 +1,12 @@
 """The `fedsim` command. Commands import what they need when run, so that `--help` is instant."""
 
 import io
+import signal
 import sys
 
 import typer
 
-from fedsim.cli import attack, demo, epsilon, listing, report, run
+from fedsim.cli import attack, compose, demo, epsilon, join, listing, report, run
 from fedsim.errors import InputError, RunError
 from fedsim.text import printable
 
@@ -20,6 +21,8 @@ app.command()(run.run)
 app.command()(attack.attack)
 app.command()(report.report)
 app.command()(epsilon.epsilon)
+app.command()(compose.compose)
+app.command()(join.join)
 app.command("list")(listing.list_plugins)
 
 
@@ -27,6 +30,7 @@ def main() -> None:
     """Run a command. The status is 0 if done, 1 if a run failed, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy code page has no ε
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as tidily as on Ctrl-C
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -19,10 +19,11 @@ _ACTS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "secure-aggregation": (
         "Secure aggregation: the server gets masked uploads, and their sum",
-        {"secure_aggregation": {"threshold": 2}},
+        {"secure_aggregation": {}},
     ),
 }
 _SENTENCES_SHOWN = 4
+_HELD_OUT = 48
 
 
 def demo(
@@ -32,6 +33,8 @@ def demo(
     text: Annotated[
         list[str] | None, typer.Option(help="Your own sentence, for client 0 to train on.")
     ] = None,
+    clients: Annotated[int, typer.Option(min=2, help="The number of clients.")] = 3,
+    engine: Annotated[str, typer.Option(help="local, processes or ray.")] = "local",
     out: Out = None,
 ) -> None:
     """Attack the same clients with no defense, with DP-SGD and with secure aggregation."""
@@ -40,18 +43,24 @@ def demo(
     from fedsim.report.summary import Summary
     from fedsim.runs.places import fresh_path, require_unused
 
+    if engine not in ("local", "processes", "ray", "compose"):
+        raise InputError("--engine: must be local, processes or ray.")
     out = out or fresh_path("demo")
     require_unused(out)
-    terminal.say("Three clients train a language model on private messages. They send only")
+    terminal.say(f"{clients} clients train a language model on private messages. They send only")
     terminal.say("weight updates. What can the server read?")
+    records = 24 * clients + _HELD_OUT  # so that three rounds make one epoch
+    data: dict[str, Any] = {"max_records": records, "held_out": _HELD_OUT / records}
+    data |= {"max_tokens": 128, "plant": text or []}
     summaries = []
     for name, (heading, defenses) in _ACTS.items():
         terminal.say()
         terminal.say(heading, "bold underline")
         config = {
             "model": {"name": model},
-            # 24 records each, so that three rounds make one epoch.
-            "data": {"max_records": 120, "held_out": 0.4, "max_tokens": 128, "plant": text or []},
+            "engine": engine,
+            "clients": {"count": clients},
+            "data": data,
             "defenses": defenses,
             "attacks": ["embedding_tokens", "sequences"],
         }

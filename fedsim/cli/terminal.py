@@ -1,5 +1,9 @@
 """Results in the terminal. All text goes through `Text`, so none of it is read as markup."""
 
+import logging
+import os
+import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +34,29 @@ def say(text: str = "", style: str = "") -> None:
 def say_path(label: str, path: Path) -> None:
     """Print a path unbroken, so that it can be copied."""
     Console().print(Text(printable(f"{label}: {path}")), soft_wrap=True)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Print what the library logs, such as who has joined."""
+
+    class Printer(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            style = "yellow" if record.levelno > logging.INFO else ""
+            Console().print(Text(printable(record.getMessage()), style), soft_wrap=True)
+            if (start := getattr(record, "start_now", None)) and sys.stdin and sys.stdin.isatty():
+                say("Press Enter to start without those who have not joined.", "dim")
+                threading.Thread(target=lambda: os.read(0, 1024) and start(), daemon=True).start()
+
+    logger, printer = logging.getLogger("fedsim"), Printer()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(printer)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(printer)
+        logger.propagate = True
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
@@ -97,7 +124,9 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
 def sentence_findings(summary: Summary) -> list[Finding]:
     """Return the strongest sentence attack's findings, leaving out masked uploads."""
     best = summary.strongest("exact_match")
-    return [f for f in summary.findings if best and f.attack == best[0] and not f.masked]
+    found = [f for f in summary.findings if f.guess and f.guess.sequences is not None]
+    name = best[0] if best else next((f.attack for f in found), None)
+    return [f for f in found if f.attack == name and not f.masked]
 
 
 class Progress:
@@ -111,7 +140,7 @@ class Progress:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Show a spinner between rounds."""
-        with Console().status("Loading the model and the data") as self._status:
+        with notices(), Console().status("Loading the model and the data") as self._status:
             yield
 
     def __call__(self, run: Run, number: int) -> None:
@@ -124,6 +153,8 @@ class Progress:
             self._show_setting(summary)
         last = summary.config.rounds
         doing = f"Round {number + 1} of {last}: training and attacking"
+        if number == 0 and summary.config.engine == "remote":
+            doing = "Waiting for the clients, and then for round 1"
         self._status.update(doing if number < last else "Writing the model and the report")
         self._status.start()
 
@@ -135,7 +166,8 @@ class Progress:
             say(formats.data_line(summary.data))
         for name, claim in summary.claims.items():
             say(f"{defense_title(name)}: {claim}", "dim")
-        say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
+        if summary.data:
+            say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
 
     def _show_round(self, summary: Summary, number: int) -> None:
         log, metric = summary.rounds[number], summary.utility_metric
@@ -146,8 +178,7 @@ class Progress:
         leaks = [leak for leak in summary.leaks if leak.round == number]
         findings = [finding for finding in sentence_findings(summary) if finding.round == number]
         rows = [pair for finding in findings for pair in pairs(summary.run, finding)]
-        if rows:
-            true = [pair for pair in rows if pair.owner is not None]
+        if true := [pair for pair in rows if pair.owner is not None]:
             line += f", {sum(pair.exact for pair in true)} of {len(true)} sentences read"
 
         if leaks and not self._brief:
@@ -157,9 +188,27 @@ class Progress:
             say(f" Client {client} dropped out: {reason}", "yellow")
         if log.aborted:
             say(f" Aborted, leaving the model as it was: {log.aborted}.", "yellow")
-        if not self._brief:
-            show_leaks(leaks)
+        if self._brief:
+            for pair in [pair for pair in rows if pair.exact][:1]:
+                Console().print(Text("  ") + _text(pair.guess))
+            return
+        show_leaks(leaks)
+        if summary.data:
             show_pairs([pair for pair in rows if pair.guess][:_SENTENCES_A_ROUND])
+        else:
+            _show_guesses(findings)
+
+
+def _show_guesses(findings: Sequence[Finding]) -> None:
+    """Print sentences whose truth is on another machine: a few for each client."""
+    rows = []
+    for finding in findings:
+        sentences = (finding.guess.sequences or ()) if finding.guess else ()
+        whose = "the sum" if finding.target == "sum" else f"client {finding.target}"
+        shown = sentences[: _SENTENCES_A_ROUND * len(finding.contributors)]
+        rows += [[whose, s.text, "verified" if s.verified else ""] for s in shown]
+    if rows:
+        table(["From", "The server read", ""], rows)
 
 
 def _text(pieces: Marked) -> Text:

@@ -1,6 +1,7 @@
 """From the `data` settings to each client's examples and a held-out set."""
 
 import hashlib
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from fedsim.data.records import Record
 from fedsim.errors import InputError
 from fedsim.models.model import Example, Model
 from fedsim.seeds import derive_seed
+
+_log = logging.getLogger("fedsim")
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,27 @@ def share_out(config: Config, records: list[Record], model: Model) -> Dataset:
         cut=sum(len(ids) > data.max_tokens for _, ids in usable),
         sha256=hashlib.sha256(repr((records, data.plant)).encode()).hexdigest(),
     )
+
+
+def own_examples(config: Config, model: Model) -> list[Example]:
+    """Return what a client on its own machine trains on: `data.plant`, or else all of a source."""
+    data, classify = config.data, model.task == "classification"
+    classes = model.network.config.label2id if classify else {}
+    records = [Record(text, next(iter(classes), None)) for text in data.plant]
+    records = records or load_records(config)
+    if unknown := {r.label or "" for r in records if r.text and classify} - classes.keys():
+        raise InputError(
+            f"data.label: this run has no class '{min(unknown)}'. Use {', '.join(classes)}."
+        )
+    limit, shortest = min(data.max_tokens, model.max_length), 1 if classify else 2
+    encoded = [(model.encode(record.text), classes.get(record.label)) for record in records]
+    usable = [(ids, label) for ids, label in encoded if len(ids) >= shortest]
+    if not usable:
+        raise InputError(f"There is nothing to train on. Give text of {shortest} tokens or more.")
+    short, cut = len(encoded) - len(usable), sum(len(ids) > limit for ids, _ in usable)
+    if short or cut:
+        _log.warning("Records left out as too short: %d. Cut to %d tokens: %d.", short, limit, cut)
+    return [Example(ids[:limit], label) for ids, label in usable]
 
 
 def _hold_out(config: Config, records: list[Record]) -> tuple[list[int], list[int]]:

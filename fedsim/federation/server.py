@@ -5,23 +5,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import cast
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from fedsim.config import PublicConfig
 from fedsim.errors import RunError
 from fedsim.federation.grids import PlainGrid, StrategyGrid
 from fedsim.federation.protocol import AggregationProtocol, Exchange, Member, RoundAborted
+from fedsim.federation.roster import Roster
 from fedsim.runs.server_files import RoundLog
 from fedsim.seeds import derive_seed
 from fedsim.strategies.eavesdropper import Eavesdropper
 from fedsim.update import Arrays, Layout
 from fedsim.wire import from_record, to_record
-
-_JOIN_SECONDS = 300
 
 
 @dataclass
@@ -50,15 +48,15 @@ class Server:
     on_round: Callable[[RoundLog, Arrays], None]
     history: list[RoundLog]
 
-    def run(self, grid: Grid) -> None:
+    def run(self, grid: Grid, roster: Roster) -> None:
         """Play the rounds that are left. This is the body of the ServerApp."""
-        members = _introductions(grid, self.config)
         if not self.history:
             self._finish(RoundLog(round=0, utility=self.evaluate(self.weights)))
+        wanted = self.config.clients.count
         for server_round in range(len(self.history), self.config.rounds + 1):
-            cohort = self._sample(members, server_round)
-            exchange = Exchange(server_round, cohort, self.layout, self.strategy.overhear)
+            exchange = self._sample(roster.gather(wanted=wanted), server_round)
             self._finish(self._round(grid, exchange))
+            wanted = 1  # later rounds wait for nobody who has left
         if not any(log.contributors for log in self.history):
             last = self.history[-1]
             raise RunError(f"No round was finished: {last.aborted}. {_first_reason(last.dropped)}")
@@ -67,12 +65,16 @@ class Server:
         self.history.append(log)
         self.on_round(log, self.weights)
 
-    def _sample(self, members: dict[int, Member], server_round: int) -> dict[int, Member]:
+    def _sample(self, members: dict[int, Member], server_round: int) -> Exchange:
         # By client number, because node ids differ from one engine and run to the next.
         generator = np.random.default_rng(derive_seed(self.seed, "cohort", server_round))
         clients = self.config.clients
         chosen = generator.choice(clients.count, clients.cohort_size, replace=False)
-        return {node: member for node, member in members.items() if member.client in chosen}
+        cohort = {node: member for node, member in members.items() if member.client in chosen}
+        exchange = Exchange(server_round, cohort, self.layout, self.strategy.overhear)
+        absent = set(chosen.tolist()) - {member.client for member in cohort.values()}
+        exchange.traffic.dropped.update(dict.fromkeys(sorted(absent), "it is not connected"))
+        return exchange
 
     def _round(self, grid: Grid, exchange: Exchange) -> RoundLog:
         start, aborted = time.perf_counter(), ""
@@ -81,7 +83,8 @@ class Server:
         else:
             grid = PlainGrid(grid, exchange)
         try:
-            self._train(StrategyGrid(grid, exchange, self.weights), exchange.round)
+            if exchange.cohort:  # a strategy would wait for ever
+                self._train(StrategyGrid(grid, exchange, self.weights), exchange.round)
         except RoundAborted as reason:
             aborted = str(reason)
         if exchange.traffic.failures == len(exchange.cohort) > 0:
@@ -93,9 +96,10 @@ class Server:
         utility = self.evaluate(self.weights)
         if not all(map(math.isfinite, utility.values())):
             raise RunError(f"The model diverged in round {exchange.round}. Lower clients.lr.")
+        present = {member.client for member in exchange.cohort.values()}
         return RoundLog(
             round=exchange.round,
-            cohort=tuple(sorted(member.client for member in exchange.cohort.values())),
+            cohort=tuple(sorted(present | exchange.traffic.dropped.keys())),
             contributors=tuple(exchange.traffic.contributors),
             dropped=exchange.traffic.dropped,
             aborted=aborted,
@@ -117,25 +121,6 @@ class Server:
             # Only what was trained: averaging a frozen parameter can change its last bit.
             averaged = from_record(result)
             self.weights = self.weights | {name: averaged[name] for name in self.layout}
-
-
-def _introductions(grid: Grid, config: PublicConfig) -> dict[int, Member]:
-    """Wait for every node, and ask each for its client number and weight."""
-    expected, deadline = config.clients.count, time.monotonic() + _JOIN_SECONDS
-    while len(nodes := list(grid.get_node_ids())) < expected and time.monotonic() < deadline:
-        time.sleep(0.5)
-    queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
-    members = {}
-    for reply in grid.send_and_receive(queries, timeout=_JOIN_SECONDS):
-        if reply.has_error():
-            raise RunError(f"A client could not start. {reply.error.reason}")
-        facts = cast(dict[str, int], reply.content.metric_records["metrics"])
-        members[reply.metadata.src_node_id] = Member(facts["client"], facts["num-examples"])
-    if sorted(member.client for member in members.values()) != list(range(expected)):
-        raise RunError(
-            f"{len(members)} nodes joined, but the run needs clients 0 to {expected - 1}."
-        )
-    return members
 
 
 def _first_reason(dropped: dict[int, str]) -> str:

@@ -19,6 +19,7 @@ from fedsim.update import Arrays, Upload
 
 def open_server(
     run: Path,
+    config: PublicConfig,
     model: Model,
     *,
     seed: int,
@@ -29,13 +30,14 @@ def open_server(
 
     Args:
         run: The run folder. Only `server/` is touched.
+        config: The public settings.
         model: Holds the initial weights, and is then used as scratch space.
         seed: A one-way derivative of the experiment's seed.
         held_out: Records for measuring utility. Attacks never get them.
         on_round: Called once each round is on disk.
     """
     files, checkpoints = ServerFiles(run), Checkpoints(run)
-    config, history, weights = files.config(), files.rounds(), model.weights()
+    history, weights = files.rounds(), model.weights()
     strategy = build_strategy(config.strategy)
     if len(history) > 1:
         saved = checkpoints.read(history[-1].round)

@@ -76,8 +76,11 @@ def save_architecture(model: Model, folder: Path) -> None:
 def restore_model(folder: Path, *, task: Task, weights: Arrays) -> Model:
     """Rebuild a model from `save_architecture`'s folder and its weights."""
     with quiet(), torch.random.fork_rng(devices=[]):
-        network = _NETWORKS[task].from_config(AutoConfig.from_pretrained(folder))
-        model = Model(network.eval(), AutoTokenizer.from_pretrained(folder))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        adapter_for(config.model_type)
+        network = _NETWORKS[task].from_config(config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model = Model(network.eval(), tokenizer)
     model.set_weights(weights)
     return model
 

@@ -39,6 +39,10 @@ def judge(summary: Summary) -> Verdict:
         headline = f"The server learned which words were used: token F1 {_against_chance(tokens)}."
         return Verdict("partial", headline, details)
 
+    if not (exact or tokens) and summary.data is None and (verified := _verified(summary)):
+        headline = f"The server read {formats.count(verified, 'sentence')} that it could verify."
+        unscored = "Nothing is scored: only the clients know what they trained on."
+        return Verdict("partial", headline, (unscored, *details))
     if exact or tokens:
         headline = "These attacks did no better than a blind guess."
     else:
@@ -56,6 +60,11 @@ def _share_read(summary: Summary, exact: Figure) -> str:
     findings = (f for f in summary.findings if f.attack == best[0] and not f.masked)
     rows = [pair for f in findings for pair in pairs(summary.run, f) if pair.owner is not None]
     return f"{sum(pair.exact for pair in rows):,} of {formats.count(len(rows), 'private sentence')}"
+
+
+def _verified(summary: Summary) -> int:
+    guesses = ((f, f.guess.sequences or ()) for f in summary.findings if f.guess)
+    return len({(f.target, s.ids) for f, sentences in guesses for s in sentences if s.verified})
 
 
 def _against_chance(figure: Figure) -> str:
@@ -84,6 +93,8 @@ def _harm(summary: Summary) -> list[str]:
 
 
 def _bound(summary: Summary) -> list[str]:
+    if summary.config.engine == "remote" and "dp_sgd" in summary.claims:
+        return ["Each record is protected by DP-SGD. Every client keeps and prints its own ε."]
     if not summary.epsilon:
         return []
     spent = [entry.guarantee for entry in summary.last_entries if entry.guarantee]

@@ -1,5 +1,6 @@
 """`private/`: the full config, the held-out records, and each client's ledger."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedsim.config import Config
@@ -29,27 +30,29 @@ class DataSummary(Frozen):
 class PrivateFiles:
     """Writes and reads `private/`, which a user may delete before sharing a run."""
 
-    def __init__(self, run: Path) -> None:
-        self._folder = run / "private"
+    def __init__(self, run: Path, *, clients: Sequence[Path] = ()) -> None:
+        """`clients` gives the clients' folders, if they are elsewhere for now."""
+        self.folder, self._clients = run / "private", clients
 
-    def write(self, config: Config, data: DataSummary) -> None:
-        """Store the config and the data summary."""
-        write_text(self._folder / "config.json", config.model_dump_json(indent=2))
-        write_text(self._folder / "data.json", data.model_dump_json())
+    def write(self, config: Config, data: DataSummary | None) -> None:
+        """Store the config, and the data summary if the clients' records are known here."""
+        write_text(self.folder / "config.json", config.model_dump_json(indent=2))
+        if data:
+            write_text(self.folder / "data.json", data.model_dump_json())
 
     def config(self) -> Config | None:
         """Return the full config, or None if it is gone or was never written."""
-        path = self._folder / "config.json"
+        path = self.folder / "config.json"
         return Config.model_validate_json(path.read_bytes()) if path.exists() else None
 
     def data(self) -> DataSummary | None:
-        """Return the data summary, or None if the folder is gone."""
-        path = self._folder / "data.json"
+        """Return the data summary, or None if the truth is not here."""
+        path = self.folder / "data.json"
         return DataSummary.model_validate_json(path.read_bytes()) if path.exists() else None
 
     def client_folder(self, client: int) -> Path:
         """Return the only folder that a client needs to see."""
-        return self._folder / f"client-{client}"
+        return self._clients[client] if self._clients else self.folder / f"client-{client}"
 
     def ledger(self, client: int) -> Ledger:
         """Return one client's ledger."""

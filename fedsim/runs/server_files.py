@@ -45,29 +45,29 @@ class ServerFiles:
     """Writes and reads `server/`."""
 
     def __init__(self, run: Path) -> None:
-        self._folder = run / "server"
-        self.architecture = self._folder / "architecture"
+        self.folder = run / "server"
+        self.architecture = self.folder / "architecture"
 
     def write_settings(self, config: PublicConfig, claims: dict[str, str]) -> None:
         """Store the public config, and each defense's claim, so a report needs no plug-in."""
-        write_text(self._folder / "config.json", config.model_dump_json(indent=2))
-        write_text(self._folder / "claims.json", json.dumps(claims, indent=2))
+        write_text(self.folder / "config.json", config.model_dump_json(indent=2))
+        write_text(self.folder / "claims.json", json.dumps(claims, indent=2))
 
     def config(self) -> PublicConfig:
         """Return the public config."""
-        return PublicConfig.model_validate_json((self._folder / "config.json").read_bytes())
+        return PublicConfig.model_validate_json((self.folder / "config.json").read_bytes())
 
     def claims(self) -> dict[str, str]:
         """Return what each defense guarantees, by its name."""
-        return json.loads((self._folder / "claims.json").read_bytes())
+        return json.loads((self.folder / "claims.json").read_bytes())
 
     def add_round(self, log: RoundLog) -> None:
         """Note a finished round."""
-        append_lines(self._folder / "events.jsonl", [log.model_dump_json()])
+        append_lines(self.folder / "events.jsonl", [log.model_dump_json()])
 
     def rounds(self) -> list[RoundLog]:
         """Return the finished rounds, from 0."""
-        return list(map(RoundLog.model_validate_json, read_lines(self._folder / "events.jsonl")))
+        return list(map(RoundLog.model_validate_json, read_lines(self.folder / "events.jsonl")))
 
     def add_finding(self, finding: Finding) -> None:
         """Store an attack's guess."""
@@ -96,7 +96,7 @@ class ServerFiles:
 
     def kept_rounds(self) -> list[int]:
         """Return the rounds whose uploads were stored."""
-        indexes = self._folder.glob("updates/round-*/uploads.jsonl")
+        indexes = self.folder.glob("updates/round-*/uploads.jsonl")
         return sorted(int(path.parent.name.removeprefix("round-")) for path in indexes)
 
     def kept_weights(self, server_round: int) -> Arrays:
@@ -111,10 +111,10 @@ class ServerFiles:
             yield Upload(entry.target, entry.contributors, update, entry.masked)
 
     def _guesses(self, server_round: int) -> Path:
-        return self._folder / "guesses" / f"round-{server_round:04}.jsonl"
+        return self.folder / "guesses" / f"round-{server_round:04}.jsonl"
 
     def _updates(self, server_round: int) -> Path:
-        return self._folder / "updates" / f"round-{server_round:04}"
+        return self.folder / "updates" / f"round-{server_round:04}"
 
 
 def _upload_path(folder: Path, target: Target) -> Path:

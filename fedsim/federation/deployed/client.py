@@ -1,14 +1,18 @@
-"""The ClientApp. The run config's `clients` names the folder that holds `client-N`.
+"""The ClientApp. Its folder is `CLIENTS/client-N/INSIDE`, by the run config's two keys.
 
-Flower's deployment runtime starts a process for every message, so torch is imported only to train.
+A stock SuperNode starts a process for every message, so torch is imported only to train.
 """
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
+from flwr.common.constant import ErrorCode
 
 from fedsim import plugins
 from fedsim.federation.client_app import make_client_app
@@ -18,14 +22,26 @@ from fedsim.federation.protocol import AggregationProtocol
 from fedsim.ledger import Ledger
 from fedsim.update import Arrays
 
+if TYPE_CHECKING:
+    from fedsim.models.model import Model
+
 app = ClientApp()
+_warm: dict[object, Model] = {}
 
 
 @app.train()
 @app.query()
 def handle(message: Message, context: Context) -> Message:
-    number = context.node_config["partition-id"]
-    folder = Path(str(context.run_config["clients"]), f"client-{number}")
+    clients, inside = (str(context.run_config[key]) for key in ("clients", "inside"))
+    folder = Path(clients, f"client-{context.node_config['partition-id']}", inside)
+    if not folder.exists():
+        reason = "this node has no part in the run"
+        return Message(Error(ErrorCode.NODE_UNAVAILABLE, reason), reply_to=message)
+    return answer(folder, message, context)
+
+
+def answer(folder: Path, message: Message, context: Context) -> Message:
+    """Reply as the client whose handover and ledger are in `folder`."""
     stored = (folder / handover.FOLDER / handover.SETUP).read_bytes()
     setup = handover.ClientSetup.model_validate_json(stored)
     mods: list[Mod] = [DropoutMod(setup.faults, setup.fault_seed)]
@@ -51,15 +67,25 @@ class _StoredClient:
         from fedsim.data.dataset import Shard
         from fedsim.federation.client import Client
         from fedsim.federation.defenses import choose_defenses
-        from fedsim.models.loading import pick_device, restore_model
         from fedsim.models.model import Example
 
         setup, config = self.setup, self.setup.config
         torch.set_num_threads(setup.threads)
-        architecture = self.folder / handover.FOLDER / handover.ARCHITECTURE
-        model = restore_model(architecture, task=config.model.task, weights={})
-        model.network.to(pick_device(config.device))
         shard = Shard(tuple(Example(*row) for row in setup.examples), setup.planted)
         defenses, ledger = choose_defenses(config), Ledger(self.folder)
-        client = Client(config, defenses, model, shard, setup.seed, ledger, setup.weight)
+        client = Client(config, defenses, self._model(), shard, setup.seed, ledger, setup.weight)
         return client.update(server_round, weights)
+
+    def _model(self) -> Model:
+        """Keep one model between messages. It is scratch space, so Ray's clients may share it."""
+        from fedsim.models.loading import pick_device, restore_model
+
+        config = self.setup.config
+        architecture = self.folder / handover.FOLDER / handover.ARCHITECTURE
+        key = config.model, config.device, (architecture / "config.json").read_bytes()
+        if key not in _warm:
+            _warm.clear()
+            model = restore_model(architecture, task=config.model.task, weights={})
+            model.network.to(pick_device(config.device))
+            _warm[key] = model
+        return _warm[key]

@@ -11,16 +11,32 @@ Row: TypeAlias = tuple[tuple[int, ...], int | None]
 
 FOLDER = "handover"
 SETUP, ARCHITECTURE, WEIGHTS = "setup.json", "architecture", "weights.safetensors"
+JOINED = "joined.json"
+"""Written by the server while it waits: the clients that are there."""
+START = "start"
+"""Tells the server to stop waiting for more clients."""
 OUTCOME = "outcome.txt"
 """Written by the server at its end: empty, or why the run failed."""
 
+FAREWELL = "query.farewell"
+"""The message that tells invited clients how the run ended."""
+
 
 class ServerSetup(Frozen):
-    """The server's share. `threads` is handed on because sums of floats depend on it."""
+    """The server's share.
 
+    Attributes:
+        threads: Handed on because sums of floats depend on it.
+        patience: Seconds to wait for clients to connect.
+        invited: Across machines, the client to whom each node's key was given.
+    """
+
+    config: PublicConfig
     seed: int
     held_out: tuple[Row, ...]
     threads: int
+    patience: float = 300
+    invited: dict[int, int] | None = None
 
 
 class ClientSetup(Frozen):
@@ -28,12 +44,12 @@ class ClientSetup(Frozen):
 
     config: PublicConfig
     examples: tuple[Row, ...]
-    planted: int
+    planted: int = 0
     weight: int
     seed: int
     protocol: str | None
-    faults: FaultsConfig
-    fault_seed: int
+    faults: FaultsConfig = FaultsConfig()
+    fault_seed: int = 0
     threads: int
 
 

@@ -1,32 +1,43 @@
-"""The ServerApp. The run config's `run` names the run folder."""
+"""The ServerApp. The run config's `run` names the folder that holds `server/`."""
 
+import json
+from collections.abc import Collection
 from pathlib import Path
 
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from fedsim.errors import InputError, RunError
 from fedsim.federation.deployed import handover
+from fedsim.federation.deployed.polling import PollingGrid
+from fedsim.federation.roster import Roster
 from fedsim.files import write_text
 
 app = ServerApp()
+_FAREWELL_SECONDS = 15
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    run = Path(str(context.run_config["run"]))
-    # Flower reports a failed run as if it had finished, so the outcome goes through a file.
-    outcome = handover.server_handover(run) / handover.OUTCOME
+    run, grid = Path(str(context.run_config["run"])), PollingGrid(grid)
+    folder = handover.server_handover(run)
+    setup = handover.ServerSetup.model_validate_json((folder / handover.SETUP).read_bytes())
+    failure = "The server was stopped."
     try:
-        _serve(grid, run)
+        _serve(grid, run, setup)
+        failure = ""
     except Exception as error:
         expected = isinstance(error, InputError | RunError)
-        write_text(outcome, str(error) if expected else f"{type(error).__name__}: {error}")
+        failure = str(error) if expected else f"{type(error).__name__}: {error}"
         raise
-    write_text(outcome, "")
+    finally:
+        if setup.invited:
+            _say_farewell(grid, completed=not failure)
+        # Flower reports a failed run as if it had finished, so the outcome goes through a file.
+        write_text(folder / handover.OUTCOME, failure)
 
 
-def _serve(grid: Grid, run: Path) -> None:
+def _serve(grid: Grid, run: Path, setup: handover.ServerSetup) -> None:
     import torch
 
     from fedsim.federation.server_app import open_server
@@ -35,11 +46,25 @@ def _serve(grid: Grid, run: Path) -> None:
     from fedsim.runs.server_files import ServerFiles
     from fedsim.update import read_arrays
 
-    folder, files = handover.server_handover(run), ServerFiles(run)
-    setup = handover.ServerSetup.model_validate_json((folder / handover.SETUP).read_bytes())
+    folder, config = handover.server_handover(run), setup.config
     torch.set_num_threads(setup.threads)
-    config, weights = files.config(), read_arrays(folder / handover.WEIGHTS)
-    model = restore_model(files.architecture, task=config.model.task, weights=weights)
+    model = restore_model(
+        ServerFiles(run).architecture,
+        task=config.model.task,
+        weights=read_arrays(folder / handover.WEIGHTS),
+    )
     model.network.to(pick_device(config.device))
+
+    def enough(joined: Collection[int]) -> bool:
+        write_text(folder / handover.JOINED, json.dumps(sorted(joined)))
+        return bool(joined) and (folder / handover.START).exists()
+
     held_out = [Example(*row) for row in setup.held_out]
-    open_server(run, model, seed=setup.seed, held_out=held_out).run(grid)
+    roster = Roster(grid, config.clients.count, setup.patience, setup.invited, enough)
+    open_server(run, config, model, seed=setup.seed, held_out=held_out).run(grid, roster)
+
+
+def _say_farewell(grid: Grid, *, completed: bool) -> None:
+    content = RecordDict({"outcome": ConfigRecord({"completed": completed})})
+    messages = [Message(content, node, handover.FAREWELL) for node in grid.get_node_ids()]
+    list(grid.send_and_receive(messages, timeout=_FAREWELL_SECONDS))

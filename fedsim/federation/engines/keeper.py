@@ -1,7 +1,7 @@
 """Runs a command, and ends it and all that it started once standard input closes.
 
 The pipe closes however the parent dies, so even `kill -9` leaves nothing behind. This file is run
-as a script.
+as a script, with the seconds that the command gets to end by itself, and then the command.
 """
 
 import os
@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 
 
-def main(command: list[str]) -> None:
+def main(grace: float, command: list[str]) -> None:
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     over = threading.Event()
 
@@ -28,6 +28,10 @@ def main(command: list[str]) -> None:
     while not over.wait(0.5) and child.poll() is None:
         family = {p for p in family if p.is_running()} | set(psutil.Process().children(True))
     family |= set(psutil.Process().children(recursive=True))
+    if grace:
+        child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(grace)
     for process in family:
         with suppress(psutil.Error):
             process.kill()
@@ -37,4 +41,4 @@ def main(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(float(sys.argv[1]), sys.argv[2:])

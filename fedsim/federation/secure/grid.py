@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim.defenses.masking.fixed_point import FixedPoint
 from fedsim.defenses.masking.participant import PublicKeys
+from fedsim.defenses.masking.shamir import SHARE_BYTES
 from fedsim.defenses.masking.unmasking import remove_masks
 from fedsim.errors import RunError
 from fedsim.federation.protocol import Exchange, GridDecorator, RoundAborted, Unusable
@@ -64,10 +65,13 @@ class MaskingGrid(GridDecorator):
         revealed = self._ask(
             Stage.UNMASK,
             {client: self._content(survivors=survivors) for client in survivors},
-            lambda client, reply: _read_payload(reply, boxes.keys()),
+            lambda client, reply: _read_shares(reply, boxes.keys()),
         )
         sharers = {client: roster[client] for client in boxes}
-        remove_masks(total, sharers=sharers, survivors=survivors, revealed=revealed)
+        try:
+            remove_masks(total, sharers=sharers, survivors=survivors, revealed=revealed)
+        except ValueError as reason:
+            raise RoundAborted(str(reason)) from None
 
         weight = sum(self._weights[client] for client in survivors)
         mean = unflatten(self._encoding.decode(total, share=weight / whole), exchange.layout)
@@ -149,6 +153,13 @@ def _read_keys(client: int, reply: Message) -> PublicKeys:
     if {len(key) for key in keys} != {32}:
         raise Unusable("its keys have the wrong length")
     return keys
+
+
+def _read_shares(reply: Message, expected: Set[int]) -> dict[int, bytes]:
+    shares = _read_payload(reply, expected)
+    if {len(share) for share in shares.values()} != {SHARE_BYTES}:
+        raise Unusable("its shares have the wrong length")
+    return shares
 
 
 def _read_payload(reply: Message, expected: Set[int]) -> dict[int, bytes]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import cast
 
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fedsim.defenses.masking.participant import PublicKeys
 
@@ -25,6 +25,11 @@ class Stage(StrEnum):
     SHARE = "share"
     UPLOAD = "upload"
     UNMASK = "unmask"
+
+
+def is_training(message: Message) -> bool:
+    """Whether a message's type is `train`, or `train.` and an action."""
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
 def pack(by_client: Mapping[int, bytes]) -> ConfigRecord:

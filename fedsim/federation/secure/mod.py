@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsim.defenses.masking.fixed_point import FixedPoint, OutOfRange
@@ -15,6 +15,7 @@ from fedsim.federation.secure.messages import (
     OUT_OF_RANGE,
     PAYLOAD,
     Stage,
+    is_training,
     pack,
     public_keys,
     unpack,
@@ -30,10 +31,10 @@ class MaskingMod:
 
     threshold: int
     encoding: FixedPoint
-    ledger: Callable[[int], Ledger]
+    ledger: Callable[[int], Ledger] | None
 
     def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        if not is_training(message):
             return train(message, context)
         if KEY not in message.content:
             raise Refused("this client sends its update only under secure aggregation")
@@ -59,7 +60,8 @@ class MaskingMod:
                 survivors = set(cast(list[int], request["survivors"]))
                 shares = participant.unmask(survivors)
                 # Two sums of one round over different survivors would reveal a client.
-                if not self.ledger(participant.client).commit_to(server_round, survivors):
+                ledger = self.ledger(participant.client) if self.ledger else None
+                if ledger and not ledger.commit_to(server_round, survivors):
                     raise Refused("this round was already unmasked for other survivors")
                 return Message(RecordDict({PAYLOAD: pack(shares)}), reply_to=message)
         state["participant"] = participant.model_dump_json()

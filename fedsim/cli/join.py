@@ -1,0 +1,38 @@
+"""`fedsim join`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.errors import InputError
+
+
+def join(
+    invitation: Annotated[Path, typer.Argument(help="The file that the server made for you.")],
+    text: Annotated[list[str] | None, typer.Option(help="A sentence to train on.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A file of records to train on.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="How to read the file: data.text=note."),
+    ] = None,
+) -> None:
+    """Be one client of a federation on another machine. With no text, use made-up messages."""
+    from fedsim.config_file import apply_overrides
+
+    settings = apply_overrides({}, overrides or ())
+    options = settings.pop("data", {})
+    if settings or not isinstance(options, dict):
+        raise InputError("--set: a client chooses only how its data is read, as in data.text=note.")
+    if text and data:
+        raise InputError("--text and --data both give the records. Keep one.")
+    options |= {"plant": text} if text else {"source": str(data.resolve())} if data else {}
+
+    from fedsim import joining
+    from fedsim.cli import terminal
+
+    with terminal.notices():
+        folder = joining.join(invitation, options)
+    terminal.say_path("The run is complete. What you trained on is in", folder)

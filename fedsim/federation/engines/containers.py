@@ -1,0 +1,18 @@
+"""Where the containers of `docker compose up` find each other."""
+
+from pathlib import Path
+
+from fedsim.federation.engines.superlink import SuperLink
+
+VOLUMES = Path("/parties")
+"""Holds `server` and each `client-N`. The runner has them all, and a party only its own."""
+PROJECT = Path("/project")
+"""The user's clone. Only the runner has it."""
+MODELS = Path("/models")
+"""The runner's cache of downloaded models."""
+SUPERLINK = SuperLink("server", 9092)
+
+
+def client_count() -> int:
+    """Return the number of client containers, which is 0 outside Compose."""
+    return len(list(VOLUMES.glob("client-*")))

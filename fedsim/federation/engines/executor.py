@@ -1,0 +1,57 @@
+"""Running a ClientApp in this process for a SuperNode that has `--isolation process`.
+
+Flower's own executor starts a process for each message, which imports torch again and runs
+whatever code the server bundled. This one keeps the model loaded, and never opens the bundle.
+Flower does not publish the modules used here, which is one reason why its version is pinned.
+"""
+
+import traceback
+
+import httpx
+from flwr.app import Error, Message
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode, SubStatus
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+
+class Executor:
+    """Answers a SuperNode's messages, one at a time."""
+
+    def __init__(self, app: ClientAppCallable, address: str) -> None:
+        self._app, self._url = app, f"http://{address}"
+        self._node = RuntimeHttpClient(self._url, verify=False)
+
+    def step(self) -> bool:
+        """Answer the next message. Return False if there is none, or no SuperNode."""
+        try:
+            request = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+            if token := self._node.AcquireTask(request).token:
+                self._answer(token)
+        except httpx.TransportError:
+            return False
+        return bool(token)
+
+    def _answer(self, token: str) -> None:
+        credential = [RuntimeTokenHttpInterceptor(token)]
+        with RuntimeHttpClient(self._url, interceptors=credential, verify=False) as node:
+            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(node))
+            heartbeat.start()
+            try:
+                message, context, _, _ = pull_task_input(node)
+                try:
+                    reply = self._app(message, context)
+                except Exception as error:
+                    traceback.print_exc()
+                    reason = f"{type(error).__name__}: {error}"
+                    code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
+                    reply = Message(Error(code, reason), reply_to=message)
+                push_message(node, reply, context)
+            finally:
+                if heartbeat.is_running:
+                    heartbeat.stop()
+            push_task_output(node, context, SubStatus.COMPLETED, "")

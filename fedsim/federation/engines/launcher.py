@@ -1,0 +1,103 @@
+"""Starting programs that call nobody and cannot outlive us."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeAlias
+
+LOOPBACK = "127.0.0.1"
+
+Process: TypeAlias = subprocess.Popen[bytes]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Starts programs, each with a log in `logs` and a home in `scratch`."""
+
+    scratch: Path
+    logs: Path
+    _stack: ExitStack
+
+    def home(self, name: str) -> Path:
+        """Return a program's own home, so that the user's is never read or changed."""
+        (home := self.scratch / name).mkdir(exist_ok=True)
+        return home
+
+    def log(self, name: str) -> Path:
+        """Return the file that takes a program's output."""
+        return self.logs / f"{name}.log"
+
+    def start(
+        self,
+        name: str,
+        *command: str | Path,
+        variables: Mapping[str, str] | None = None,
+        grace: float = 0,
+    ) -> Process:
+        """Start a program under the keeper. At the end it gets `grace` seconds to tidy up."""
+        keeper = [sys.executable, Path(__file__).with_name("keeper.py"), str(grace)]
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with self.log(name).open("ab") as output:
+            process = subprocess.Popen(
+                list(map(str, [*keeper, *command])),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=self._environment(name) | dict(variables or {}),
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+        self._stack.callback(process.communicate)  # closes its input, and waits
+        return process
+
+    def _environment(self, name: str) -> dict[str, str]:
+        home = self.home(name)
+        # With this file in its home, Ray does not probe cloud metadata addresses.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        return os.environ | {
+            "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", ""),
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONSAFEPATH": "1",
+            "HOME": str(home),
+            "USERPROFILE": str(home),
+            "FLWR_HOME": str(home),
+            "OMP_WAIT_POLICY": "PASSIVE",  # parties share cores, so idle threads must not spin
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+
+
+@contextmanager
+def launching(logs: Path) -> Iterator[Launcher]:
+    """Yield a launcher. Leaving the block ends all that it started."""
+    bypass_proxy(LOOPBACK)
+    with TemporaryDirectory(prefix="fedsim-") as scratch, ExitStack() as stack:
+        yield Launcher(Path(scratch), logs, stack)
+
+
+def bypass_proxy(host: str) -> None:
+    """Keep traffic to a host away from any HTTP proxy, here and in the programs we start."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    if listed != "*" and host not in listed.split(","):
+        listed = f"{listed},{host}".lstrip(",")
+    os.environ.update(no_proxy=listed, NO_PROXY=listed)
+
+
+def free_port() -> int:
+    """Return a loopback port that nothing listens on."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def listening(host: str, port: int) -> bool:
+    """Whether a port takes connections."""
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except OSError:
+        return False
+    return True

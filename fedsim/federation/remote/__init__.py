@@ -1,0 +1,1 @@
+"""Clients on other machines: keys, invitations, and the one port that is open to them."""

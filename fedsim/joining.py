@@ -1,0 +1,151 @@
+"""Taking part in a federation on another machine, with text that never leaves this one."""
+
+import hashlib
+import logging
+import math
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from flwr.app import Context, Message, RecordDict
+
+from fedsim.config import Config, DataConfig
+from fedsim.data.dataset import own_examples
+from fedsim.errors import InputError, RunError
+from fedsim.federation.defenses import choose_defenses
+from fedsim.federation.deployed import handover
+from fedsim.federation.deployed.client import answer
+from fedsim.federation.engines.launcher import listening
+from fedsim.federation.engines.node import run_node
+from fedsim.federation.engines.superlink import SuperLink
+from fedsim.federation.remote.invitation import Invitation, for_other_machines
+from fedsim.files import write_text
+from fedsim.launching.shares import rows
+from fedsim.ledger import Ledger
+from fedsim.models.loading import restore_model
+from fedsim.report import formats
+from fedsim.report.summary import defense_title
+from fedsim.validation import validate
+
+_log = logging.getLogger("fedsim")
+_LINGER_SECONDS = 2  # for the SuperNode to pass the last reply on
+
+
+def join(file: Path, data: Mapping[str, Any]) -> Path:
+    """Train in the invited run until it ends, and return the folder that holds the ledger.
+
+    Args:
+        file: The invitation. The folder goes beside it, where a second `join` finds the spent ε.
+        data: The keys of a config's `data`. If empty, the client goes on with its earlier text.
+    """
+    invitation = Invitation.read(file)
+    run = hashlib.sha256(invitation.certificate.encode()).hexdigest()[:8]
+    folder = (file.parent / f"client-{invitation.client}-{run}").resolve()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            _prepare(folder, invitation, data)
+            _take_part(folder, invitation)
+    except Timeout:
+        raise InputError(f"{file}: is in use by another fedsim join. Stop that first.") from None
+    return folder
+
+
+def _prepare(folder: Path, invitation: Invitation, data: Mapping[str, Any]) -> None:
+    config, share = for_other_machines(invitation.config), folder / handover.FOLDER
+    defenses, stored = choose_defenses(config), share / handover.SETUP
+    earlier = None
+    if stored.exists():
+        earlier = handover.ClientSetup.model_validate_json(stored.read_bytes())
+    if data or not earlier:
+        for name, text in invitation.architecture.items():
+            write_text(share / handover.ARCHITECTURE / name, text)
+        try:
+            model = restore_model(share / handover.ARCHITECTURE, task=config.model.task, weights={})
+        except Exception as error:  # transformers and tokenizers each have their own
+            raise InputError("The invitation's model is damaged. Ask for it again.") from error
+        seed = earlier.seed if earlier else secrets.randbits(128)
+        own = Config(seed=seed, model=config.model, data=validate(DataConfig, data, under="data"))
+        examples = rows(own_examples(own, model))
+        if earlier and examples != earlier.examples and Ledger(folder).entries():
+            raise InputError(
+                "This client has already trained on other text in this run. Leave out --text, "
+                "--data and --set to go on with that."
+            )
+        if defenses.trainer:
+            defenses.trainer.check_client(config, records=len(examples))
+        earlier = handover.ClientSetup(
+            config=config,
+            examples=examples,
+            weight=1 if defenses.trainer else len(examples),
+            seed=seed,
+            protocol=defenses.protocol_name,
+            threads=torch.get_num_threads(),
+        )
+        write_text(stored, earlier.model_dump_json())
+
+    held = formats.count(len(earlier.examples), "record")
+    _log.info("You are client %d, with %s.", invitation.client, held)
+    for name, claim in defenses.claims.items():
+        _log.info("%s: %s", defense_title(name), claim)
+    if not defenses.trainer:
+        _log.warning("This run has no DP-SGD: expect the server to read your text.")
+
+
+def _take_part(folder: Path, invitation: Invitation) -> None:
+    certificate, key = (folder / handover.FOLDER / name for name in ("server.pem", "node.key"))
+    write_text(certificate, invitation.certificate)
+    write_text(key, invitation.key)
+    link = SuperLink(invitation.host, invitation.port, certificate)
+    if not listening(link.host, link.port):
+        raise RunError(
+            f"Nothing answers at {link.address}. Check that the run has started, and that this "
+            "machine can reach that address."
+        )
+    app, client = _Guest(folder), invitation.client
+    if not run_node(link, client, logs=folder, app=app, key=key, over=app.over):
+        cause = (
+            "The connection to the server was lost. Run this again once it is back."
+            if app.admitted
+            else "The server did not admit this client. Its invitation may be for another run, or "
+            "have been in use within the last minute, or this machine's clock may be wrong."
+        )
+        raise RunError(f"{cause} See {folder / f'client-{client}.log'}.")
+    if not app.completed:
+        raise RunError("The run failed on the server.")
+    Ledger(folder).discard_updates()
+
+
+@dataclass
+class _Guest:
+    """The ClientApp, on a folder that the server has no say in."""
+
+    folder: Path
+    admitted: bool = False
+    completed: bool = False
+    _leave_at: float = math.inf
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        if message.metadata.message_type == handover.FAREWELL:
+            self.completed = bool(message.content.config_records["outcome"]["completed"])
+            self._leave_at = time.monotonic() + _LINGER_SECONDS
+            return Message(RecordDict(), reply_to=message)
+        if not self.admitted:
+            self.admitted = True
+            _log.info("Connected. Waiting for the server to start.")
+        ledger = Ledger(self.folder)
+        before = len(ledger.entries())
+        reply = answer(self.folder, message, context)
+        for entry in ledger.entries()[before:]:
+            spent = f", ε = {formats.epsilon(entry.guarantee.epsilon)}" if entry.guarantee else ""
+            used = formats.count(len(entry.records), "record")
+            _log.info("Round %d: trained on %s%s", entry.round, used, spent)
+        return reply
+
+    def over(self) -> bool:
+        return time.monotonic() > self._leave_at

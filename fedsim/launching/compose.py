@@ -1,0 +1,42 @@
+"""`engine: compose`: the parties are containers, each of which sees one volume."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fedsim.federation.engines import containers
+from fedsim.federation.engines.launcher import bypass_proxy, launching
+from fedsim.launching.shares import client_shares, server_share
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+from fedsim.runs.lending import lent
+
+
+def federate(plan: Plan, run: Run, catch_up: Callable[[], None]) -> None:
+    """Lend each party its folder, and submit the run to the server's container."""
+    root, link, logs = containers.VOLUMES, containers.SUPERLINK, run.path / "logs"
+    bypass_proxy(link.host)
+    try:
+        with (
+            lent(run, root, clients=plan.config.clients.count) as name,
+            client_shares(plan, run),
+            server_share(plan, run, catch_up) as poll,
+            launching(logs) as launcher,
+        ):
+            for folder in root.glob(f"*/{name}"):
+                _open_up(folder)
+            link.wait(launcher.log("superlink"))
+            places = {"run": root / "server" / name, "clients": root}
+            link.play(launcher, {**places, "inside": name}, poll=poll)
+    finally:
+        logs.mkdir(exist_ok=True)
+        for log in root.glob("*/*.log"):
+            shutil.copyfile(log, logs / log.name)
+
+
+def _open_up(folder: Path) -> None:
+    """The party runs as another user. Nobody else has its volume."""
+    for path in (folder, *folder.rglob("*")):
+        with suppress(PermissionError):  # the party's own files, which are open already
+            path.chmod(0o777 if path.is_dir() else 0o666)

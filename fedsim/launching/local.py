@@ -1,0 +1,39 @@
+"""`engine: local`."""
+
+from collections.abc import Callable
+
+from flwr.clientapp.typing import Mod
+from flwr.serverapp import ServerApp
+
+from fedsim.federation.client import Client
+from fedsim.federation.client_app import make_client_app
+from fedsim.federation.engines.local import run_locally
+from fedsim.federation.faults import DropoutMod
+from fedsim.federation.roster import Roster
+from fedsim.federation.server_app import open_server
+from fedsim.models.loading import clone, pick_device
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+
+
+def federate(plan: Plan, run: Run, catch_up: Callable[[], None]) -> None:
+    """Run every party in this process."""
+    public, protocol = plan.config.public(), plan.defenses.protocol
+    count, held_out = public.clients.count, plan.dataset.held_out
+    # Clients and the evaluation take turns, and each starts by setting the weights.
+    scratch = clone(plan.model, device=pick_device(public.device))
+    server = open_server(
+        run.path, public, scratch, seed=plan.server_seed, held_out=held_out, on_round=catch_up
+    )
+    server_app = ServerApp()
+    server_app.main()(lambda grid, context: server.run(grid, Roster(grid, count)))
+
+    def open_client(number: int) -> Client:
+        shard, ledger = plan.dataset.shards[number], run.private.ledger(number)
+        seed, weight = plan.client_seed(number), plan.client_weight(number)
+        return Client(public, plan.defenses, scratch, shard, seed, ledger, weight)
+
+    mods: list[Mod] = [DropoutMod(plan.config.faults, plan.fault_seed)]
+    if protocol:
+        mods.append(protocol.client_mod(public, run.private.ledger))
+    run_locally(server_app, make_client_app(open_client, mods), clients=count)

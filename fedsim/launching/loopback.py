@@ -1,0 +1,54 @@
+"""`engine: processes` and `engine: ray`: Flower's own runtimes, started for one run."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from fedsim.federation.engines.launcher import launching
+from fedsim.federation.engines.superlink import start_superlink
+from fedsim.launching.shares import client_shares, server_share
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+
+
+def on_supernodes(plan: Plan, run: Run, catch_up: Callable[[], None]) -> None:
+    """Start a SuperLink, and a SuperNode for each client."""
+    logs = (run.path / "logs").resolve()
+    with (
+        client_shares(plan, run),
+        server_share(plan, run, catch_up) as poll,
+        launching(logs) as launcher,
+    ):
+        link = start_superlink(launcher, "--insecure")
+        for client in range(plan.config.clients.count):
+            node = (sys.executable, "-m", "fedsim.federation.engines.node")
+            launcher.start(f"client-{client}", *node, str(link.port), str(client), logs)
+        link.play(launcher, _run_config(run), poll=poll)
+
+
+def on_ray(plan: Plan, run: Run, catch_up: Callable[[], None]) -> None:
+    """Start Flower's simulation engine, on the cluster at `RAY_ADDRESS` or on one of its own."""
+    size = f"num-supernodes={plan.config.clients.count} client-resources-num-cpus=1"
+    with (
+        client_shares(plan, run),
+        server_share(plan, run, catch_up) as poll,
+        launching(run.path / "logs") as launcher,
+    ):
+        variables = _ray_variables(launcher.scratch)
+        link = start_superlink(launcher, "--insecure", "--simulation", variables=variables)
+        link.play(launcher, _run_config(run), poll=poll, options=("--federation-config", size))
+
+
+def _run_config(run: Run) -> dict[str, str | Path]:
+    clients = run.private.client_folder(0).parent
+    return {"run": run.path.resolve(), "clients": clients.resolve(), "inside": ""}
+
+
+def _ray_variables(scratch: Path) -> dict[str, str]:
+    if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+        # The second keeps its listeners on loopback.
+        return {"RAY_TMPDIR": str(scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    token = Path.home() / ".ray" / "auth_token"  # which Ray would not find from a scratch home
+    wanted = token.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ
+    return {"RAY_AUTH_TOKEN_PATH": str(token)} if wanted else {}

@@ -1,0 +1,79 @@
+"""`engine: remote`: a server for clients on other machines, which bring their own text."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from fedsim.federation.deployed import handover
+from fedsim.federation.engines.launcher import launching
+from fedsim.federation.engines.superlink import SuperLink, start_superlink
+from fedsim.federation.remote.credentials import Credentials
+from fedsim.federation.remote.invitation import Invitation
+from fedsim.files import write_text
+from fedsim.launching.shares import server_share
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+
+_log = logging.getLogger("fedsim")
+
+
+def federate(plan: Plan, run: Run, catch_up: Callable[[], None]) -> None:
+    """Start a SuperLink with TLS and node keys behind the gate, and invite the clients."""
+    settings, count = plan.config.remote, plan.config.clients.count
+    share = handover.server_handover(run.path)
+    keys = Credentials((run.private.folder / "keys").resolve(), host=settings.host)
+    with launching(run.path / "logs") as launcher:
+        link = start_superlink(
+            launcher,
+            *("--ssl-ca-certfile", keys.certificate, "--ssl-certfile", keys.certificate),
+            *("--ssl-keyfile", keys.server_key, "--enable-supernode-auth"),
+            certificate=keys.certificate,
+        )
+        invited = keys.register(link, clients=count)
+        public = SuperLink(settings.listen or settings.host, settings.port)
+        gate = launcher.start(
+            "gate",
+            *(sys.executable, "-m", "fedsim.federation.remote.gate", public.host, str(public.port)),
+            *(link.address, keys.certificate, keys.server_key),
+        )
+        public.wait(launcher.log("gate"), gate)
+        with server_share(plan, run, catch_up, patience=settings.wait, invited=invited) as poll:
+            _log.info(
+                "Give each client its own invitation, for `fedsim join`, from %s",
+                _invite(plan, run, keys),
+                extra={"start_now": partial(write_text, share / handover.START, "")},
+            )
+            announced: set[int] = set()
+
+            def watch() -> bool:
+                _announce(share / handover.JOINED, announced, count=count)
+                return poll()
+
+            link.play(launcher, {"run": run.path.resolve()}, poll=watch)
+
+
+def _invite(plan: Plan, run: Run, keys: Credentials) -> Path:
+    (folder := run.private.folder / "invitations").mkdir(mode=0o700, exist_ok=True)
+    files = {f.name: f.read_text(encoding="utf-8") for f in run.server.architecture.glob("*.*")}
+    for client in range(plan.config.clients.count):
+        invitation = Invitation(
+            client=client,
+            host=plan.config.remote.host,
+            port=plan.config.remote.port,
+            certificate=keys.certificate.read_text(encoding="ascii"),
+            key=keys.node_key(client),
+            config=plan.config.public().for_clients().model_copy(update={"device": "auto"}),
+            architecture=files,
+        )
+        write_text(folder / f"client-{client}.json", invitation.model_dump_json(indent=2))
+    return folder
+
+
+def _announce(joined: Path, announced: set[int], *, count: int) -> None:
+    for client in json.loads(joined.read_bytes()) if joined.exists() else ():
+        if client not in announced:
+            announced.add(client)
+            _log.info("Client %d joined (%d of %d)", client, len(announced), count)

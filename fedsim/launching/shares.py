@@ -1,0 +1,116 @@
+"""Giving each party in another process its share of a plan, and nothing more."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim import plugins
+from fedsim.config import PublicConfig
+from fedsim.errors import RunError
+from fedsim.federation.deployed import handover
+from fedsim.files import write_text
+from fedsim.models.model import Example
+from fedsim.preflight import Plan
+from fedsim.runs.folder import Run
+from fedsim.update import write_arrays
+
+
+@contextmanager
+def server_share(
+    plan: Plan, run: Run, catch_up: Callable[[], None], **settings: Any
+) -> Iterator[Callable[[], bool]]:
+    """Hand the server its share, and yield a function that catches up and says if it is done.
+
+    Raises:
+        RunError: On leaving the block, unless the server completed the run.
+    """
+    folder = run.server.folder / handover.FOLDER
+    outcome = folder / handover.OUTCOME
+
+    def poll() -> bool:
+        done = outcome.exists()
+        catch_up()
+        return done
+
+    with _fresh(folder):
+        public = plan.config.public()
+        setup = handover.ServerSetup(
+            config=_with_plugins(public, folder) if public.engine == "compose" else public,
+            seed=plan.server_seed,
+            held_out=rows(plan.dataset.held_out),
+            threads=torch.get_num_threads(),
+            **settings,
+        )
+        write_arrays(folder / handover.WEIGHTS, plan.model.weights())
+        write_text(folder / handover.SETUP, setup.model_dump_json())
+        yield poll
+        if not poll():
+            raise RunError(f"Flower stopped before the run ended. See {run.path / 'logs'}.")
+        if failure := outcome.read_text(encoding="utf-8"):
+            raise RunError(failure)
+
+
+@contextmanager
+def client_shares(plan: Plan, run: Run) -> Iterator[None]:
+    """Hand each client its records and its seed."""
+    public = plan.config.public().for_clients()
+    with ExitStack() as stack:
+        for client, shard in enumerate(plan.dataset.shards):
+            stack.enter_context(
+                _fresh(folder := run.private.client_folder(client) / handover.FOLDER)
+            )
+            config = _with_plugins(public, folder) if public.engine == "compose" else public
+            names = dict(zip(public.defenses, config.defenses, strict=True))
+            setup = handover.ClientSetup(
+                config=config,
+                examples=rows(shard.examples),
+                planted=shard.planted,
+                weight=plan.client_weight(client),
+                seed=plan.client_seed(client),
+                protocol=names.get(plan.defenses.protocol_name or ""),
+                faults=plan.config.faults,
+                fault_seed=plan.fault_seed,
+                threads=torch.get_num_threads(),
+            )
+            write_text(folder / handover.SETUP, setup.model_dump_json())
+            shutil.copytree(run.server.architecture, folder / handover.ARCHITECTURE)
+        yield
+
+
+def rows(examples: Iterable[Example]) -> tuple[handover.Row, ...]:
+    """Return examples as a handover holds them."""
+    return tuple((example.ids, example.label) for example in examples)
+
+
+@contextmanager
+def _fresh(folder: Path) -> Iterator[None]:
+    shutil.rmtree(folder, ignore_errors=True)  # a killed run's
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _with_plugins(config: PublicConfig, folder: Path) -> PublicConfig:
+    """Copy plug-in files into a share, for a party that can see nothing else."""
+    places: dict[Path, Path] = {}
+
+    def carried(name: str) -> str:
+        if (file := plugins.file_of(name)) is None:
+            return name
+        copy = places.setdefault(file, folder / "plugins" / str(len(places)) / file.name)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        return f"{copy}:{plugins.short_name(name)}"
+
+    strategy, *attacks = (
+        choice.model_copy(update={"name": carried(choice.name)})
+        for choice in (config.strategy, *config.attacks)
+    )
+    defenses = {carried(name): options for name, options in config.defenses.items()}
+    changes = {"strategy": strategy, "attacks": tuple(attacks), "defenses": defenses}
+    return config.model_copy(update=changes)
