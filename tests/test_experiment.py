@@ -203,6 +203,7 @@ def test_run_leaves_the_callers_random_state_alone(run_small):
 
 def test_every_shipped_config_runs(root, tmp_path):
     quick = ["rounds=1", "eavesdrop={keep: none, clients: [0]}", "data.max_held_out=8"]
+    quick.append("engine=local")
     paths = sorted((root / "configs").glob("*.yaml"))
     runs = [fedsim.run(path, overrides=quick, out=tmp_path / path.stem) for path in paths]
     assert paths

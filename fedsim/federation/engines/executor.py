@@ -5,6 +5,7 @@ whatever code the server bundled. This one keeps the model loaded, and never ope
 Flower does not publish the modules used here, which is one reason why its version is pinned.
 """
 
+import gc
 import traceback
 
 import httpx
@@ -32,6 +33,7 @@ class Executor:
             request = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
             if token := self._node.AcquireTask(request).token:
                 self._answer(token)
+                gc.collect()  # the last message's arrays are held in cycles
         except httpx.TransportError:
             return False
         return bool(token)

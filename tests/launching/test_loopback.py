@@ -1,0 +1,102 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from fedsim import Run
+from fedsim.federation.engines.launcher import LOOPBACK, free_port, launching
+from fedsim.federation.engines.superlink import SuperLink
+
+SETTINGS = (
+    "attacks=embedding_tokens",
+    "model.dropout=0.1",
+    "defenses.dp_sgd.noise_multiplier=1e-4",
+)
+DEATH = "[{client: 1, round: 1, stage: upload}]"
+
+
+@pytest.mark.engine
+def test_processes_give_the_local_result_though_a_client_is_killed(
+    run_small, root, outcome, still_alive
+):
+    started = set()
+    run = run_small(
+        f"defenses={{'{root}/benchmarks/dying.py:Dying': {{deaths: {DEATH}}}}}",
+        *(*SETTINGS, "engine=processes", "round_timeout=25"),
+        on_round=lambda *_: started.update(psutil.Process().children(recursive=True)),
+    )
+    simulated = run_small(*SETTINGS, "defenses.secure_aggregation=true", f"faults.dropouts={DEATH}")
+    assert outcome(run) == outcome(simulated)
+    assert run.server.rounds()[1].dropped == {1: "it did not answer in time"}
+    assert started
+    assert not still_alive(started)
+    assert not list(run.path.rglob("handover"))
+
+
+@pytest.mark.engine
+def test_ray_gives_the_local_result_and_leaves_nothing_behind(run_small, outcome, still_alive):
+    settings, started = (*SETTINGS, "defenses.secure_aggregation=true", "clients.count=2"), set()
+    run = run_small(
+        *settings,
+        "engine=ray",
+        on_round=lambda *_: started.update(psutil.Process().children(recursive=True)),
+    )
+    assert outcome(run) == outcome(run_small(*settings))
+    assert started
+    assert not still_alive(started)
+
+
+@pytest.mark.engine
+def test_ray_joins_a_cluster_and_leaves_it_running(run_small, outcome, monkeypatch, tmp_path):
+    head = SuperLink(LOOPBACK, free_port())
+    with launching(tmp_path) as launcher:
+        cluster = launcher.start(
+            *("ray", "ray", "start", "--head", "--block", "--num-cpus=1", f"--port={head.port}"),
+            *("--include-dashboard=false", "--disable-usage-stats"),
+            f"--temp-dir={launcher.scratch}",
+            variables={"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        )
+        head.wait(launcher.log("ray"), cluster)
+        monkeypatch.setenv("RAY_ADDRESS", head.address)
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        run = run_small("engine=ray")
+        workers = "".join(log.read_text() for log in launcher.scratch.glob("*/logs/worker-*"))
+        assert "ClientAppActor" in workers
+        assert cluster.poll() is None
+    assert outcome(run) == outcome(run_small())
+
+
+@pytest.mark.engine
+def test_ctrl_c_ends_every_process(root, tmp_path, still_alive):
+    command = ["run", root / "configs/leak.yaml", "--set", "engine=processes", "--out", tmp_path]
+    process = psutil.Popen([sys.executable, "-m", "fedsim", *command, "--set", "clients.count=1"])
+    while process.poll() is None and len(started := process.children(recursive=True)) < 9:
+        time.sleep(0.2)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) != 0
+    assert not still_alive(started)
+    assert Run(tmp_path).manifest.status == "failed"
+
+
+def test_even_a_detached_grandchild_ends_with_the_launcher(tmp_path, still_alive):
+    child = (
+        "import subprocess, sys, time;"
+        "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)'],"
+        " start_new_session=True); time.sleep(99)"
+    )
+    with launching(tmp_path) as launcher:
+        keeper = psutil.Process(launcher.start("child", sys.executable, "-c", child).pid)
+        while len(family := keeper.children(recursive=True)) < 2:
+            time.sleep(0.05)
+    assert still_alive(family) == []
+
+
+def test_key_exchanges_need_no_torch():
+    code = (
+        "import sys, fedsim.federation.deployed.client, fedsim.federation.secure.plugin;"
+        "fedsim.SecureSum; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
