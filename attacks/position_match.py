@@ -10,7 +10,7 @@ scales both alike, so this works where the span check does not.
 import torch
 from pydantic import Field
 
-from fedsim import Attack, Guess, Observation, Sentence
+from fedsim import Attack, Guess, NotApplicable, Observation, Sentence
 
 
 class PositionMatch(Attack):
@@ -22,6 +22,8 @@ class PositionMatch(Attack):
     def run(self, observation: Observation) -> Guess:
         model = observation.model
         tokens = observation.require(model.adapter.embedding, part="the token embedding")
+        if model.adapter.positions is None:
+            raise NotApplicable("this model has no position embedding")
         positions = observation.require(model.adapter.positions, part="the position embedding")
 
         normalize = torch.nn.functional.normalize

@@ -4,7 +4,7 @@ import argparse
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -16,13 +16,14 @@ from fedsim.models.model import Example, Model
 Labelled = list[tuple[str, int]]
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, *, fixed_settings: bool = False) -> argparse.ArgumentParser:
     """Return a parser with the options that every attack benchmark takes."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="holds cola/, rotten_tomatoes/ and wikitext2/")
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--lr", type=float, default=0.01)
-    parser.add_argument("--batches", type=int, default=10)
+    parser.add_argument("--batches", type=int, default=None if fixed_settings else 10)
+    if not fixed_settings:
+        parser.add_argument("--model", default="openai-community/gpt2")
+        parser.add_argument("--lr", type=float, default=0.01)
     parser.add_argument(
         "--split",
         choices=["report", "tune"],
@@ -72,32 +73,47 @@ def batches(records: Labelled, model: Model, *, size: int, count: int) -> Iterat
 
 
 def client_step(
-    model: Model, batch: list[Example], *, lr: float
+    model: Model,
+    *minibatches: list[Example],
+    lr: float,
+    optimizer: type[torch.optim.Optimizer] = torch.optim.SGD,
 ) -> tuple[dict[str, Tensor], float]:
-    """Take one SGD step with Hugging Face's own loss, then put the weights back.
+    """Take a step on each minibatch with Hugging Face's own loss, then put the weights back.
 
     Returns:
-        The float32 difference of the weights, and the CPU seconds of the forward pass, the
-        backward pass and the optimizer's step.
+        The float32 difference of the weights, and the CPU seconds of the forward passes, the
+        backward passes and the optimizer's steps.
     """
-    network = model.network
-    network.loss_type = "ForCausalLM"  # GPT-2 falls back to it anyway, with a warning
-    rows = [torch.tensor(example.ids) for example in batch]
-    padded = pad_sequence(rows, batch_first=True, padding_value=-100)
-    labels = padded if model.task == "causal_lm" else torch.tensor([e.label for e in batch])
-    ids = padded.where(padded >= 0, network.config.pad_token_id)
-    before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
-    optimizer = torch.optim.SGD(network.parameters(), lr=lr)
-
-    start = time.process_time()
-    network(input_ids=ids, attention_mask=padded >= 0, labels=labels).loss.backward()
-    optimizer.step()
-    seconds = time.process_time() - start
-
-    optimizer.zero_grad()
+    trainable = model.trainable()
+    before = {name: weight.detach().clone() for name, weight in trainable.items()}
+    seconds = train(model, minibatches, optimizer(trainable.values(), lr=lr))
     update = {name: model.parameter(name) - weight for name, weight in before.items()}
-    network.load_state_dict(before, strict=False)
+    model.network.load_state_dict(before, strict=False)
     return update, seconds
+
+
+def train(
+    model: Model, minibatches: Iterable[list[Example]], optimizer: torch.optim.Optimizer
+) -> float:
+    """Train in place, and return the CPU seconds."""
+    network, trainable = model.network.train(), model.trainable()
+    network.loss_type = "ForCausalLM"  # GPT-2 falls back to it anyway, with a warning
+    if model.task == "classification":
+        network.loss_type = "ForSequenceClassification"
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(name in trainable)
+    start = time.process_time()
+    for batch in minibatches:
+        rows = [torch.tensor(example.ids) for example in batch]
+        padded = pad_sequence(rows, batch_first=True, padding_value=-100)
+        labels = padded if model.task == "causal_lm" else torch.tensor([e.label for e in batch])
+        ids = padded.where(padded >= 0, network.config.pad_token_id)
+        with torch.enable_grad():
+            network(input_ids=ids, attention_mask=padded >= 0, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    network.eval()
+    return time.process_time() - start
 
 
 def _half(records: Labelled, split: str) -> Labelled:

@@ -25,6 +25,16 @@ class Settings(BaseModel):
     )
 
 
+class LoraConfig(Settings):
+    """Low-rank matrices that clients train in place of the weights."""
+
+    rank: PositiveInt = 8
+    alpha: PositiveFloat | None = None
+    """Their product is scaled by alpha / rank. Unset: the rank."""
+    targets: tuple[str, ...] = ()
+    """The layers to adapt, such as `q_proj`. Unset: peft's choice for the family."""
+
+
 class ModelConfig(Settings):
     """The model that the federation trains."""
 
@@ -36,6 +46,8 @@ class ModelConfig(Settings):
     """Dropout rate while clients train."""
     tied: bool | None = None
     """Whether the head shares the input embedding. Unset keeps the model's own choice."""
+    lora: LoraConfig | None = None
+    """Train with LoRA. `{}` takes its defaults."""
 
 
 class DataConfig(Settings):

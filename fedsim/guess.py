@@ -37,11 +37,13 @@ class Guess(Frozen):
     Attributes:
         tokens: Token ids believed to be in the batch.
         sequences: Records believed to be in the batch.
+        labels: A classifier's labels, one for each record believed to be in the batch.
         note: Anything that a reader needs to interpret the guess.
     """
 
     tokens: tuple[int, ...] | None = None
     sequences: tuple[Sentence, ...] | None = None
+    labels: tuple[int, ...] | None = None
     note: str = ""
 
 

@@ -44,6 +44,7 @@ class Truth(Frozen):
 
     ids: tuple[int, ...]
     text: str
+    label: int | None = None
 
 
 class Entry(Frozen):

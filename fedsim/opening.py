@@ -49,7 +49,9 @@ def _describe(plan: Plan, run: Run) -> None:
         records=tuple(len(shard.examples) for shard in dataset.shards),
         too_short=dataset.too_short,
         cut=dataset.cut,
-        held_out=tuple(Truth(ids=e.ids, text=model.decode(e.ids)) for e in dataset.held_out),
+        held_out=tuple(
+            Truth(ids=e.ids, text=model.decode(e.ids), label=e.label) for e in dataset.held_out
+        ),
         majority=None if None in labels else max(labels.values()) / labels.total(),
     )
     run.private.write(plan.config, None if plan.config.engine == "remote" else summary)

@@ -22,7 +22,13 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "attacks": {
         "embedding_tokens": "fedsim.attacks.tokens.embedding:EmbeddingTokens",
         "last_layer_tokens": "fedsim.attacks.tokens.last_layer:LastLayerTokens",
+        "flattened_tokens": "fedsim.attacks.tokens.flattened:FlattenedTokens",
+        "inner_tokens": "fedsim.attacks.sequences.inner_tokens:InnerTokens",
+        "labels": "fedsim.attacks.tokens.labels:Labels",
         "sequences": "fedsim.attacks.sequences.strongest:Sequences",
+        "readout": "fedsim.attacks.sequences.readout.attack:Readout",
+        "film": "fedsim.attacks.sequences.film:Film",
+        "gradient_matching": "fedsim.attacks.sequences.gradient_matching:GradientMatching",
         "span_check": "fedsim.attacks.sequences.span_check:SpanCheck",
     },
     "defenses": {

@@ -90,8 +90,8 @@ def attack_update(
 
 def _model_for(name: str, update: Arrays, task: Task | None) -> Model:
     """Load the model with the head that the update was trained with."""
-    if task == "classification" or (task is None and "score.weight" in update):
-        head = update.get("score.weight")
+    head = update.get("score.weight", update.get("classifier.weight"))
+    if task == "classification" or (task is None and head is not None):
         labels = [str(n) for n in range(len(head))] if head is not None and head.ndim else None
         return load_model(name, task="classification", labels=labels)
     model = load_model(name)

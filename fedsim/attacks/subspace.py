@@ -1,6 +1,6 @@
 """The span of a layer's inputs, as its update reveals it through rounding noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -46,7 +46,8 @@ def signal_rank(energies: Tensor, *, columns: int) -> tuple[int, float] | None:
     rows_left, columns_left = len(energies) - cut, columns - cut
     variance = energies.flip(0).cumsum(0).flip(0) / (rows_left * columns_left)
     edge = variance * (_EDGE_MARGIN * (rows_left.sqrt() + columns_left.sqrt())) ** 2
-    (cuts,) = torch.where((energies <= edge) & (rows_left >= _FEWEST_NULL_DIRECTIONS))
+    fewest = min(_FEWEST_NULL_DIRECTIONS, max(len(energies) // 16, 2))
+    (cuts,) = torch.where((energies <= edge) & (rows_left >= fewest))
     return (int(cuts[0]), float(variance[cuts[0]])) if len(cuts) else None
 
 
@@ -74,10 +75,10 @@ class InputSpan:
         """Return the span, or None if the update is zero, all noise, or of full rank.
 
         Args:
-            update: Shape (inputs, outputs), with no more inputs than outputs.
+            update: Shape (inputs, outputs). With more inputs than outputs, there is no span.
             weight: The layer's weight before the update, of the same shape.
         """
-        if not update.any():
+        if not update.any() or len(update) > update.shape[1]:
             return None
         rounding = rounding_variance(weight, update)
         span = cls._under_noise(update, rounding)
@@ -101,6 +102,10 @@ class InputSpan:
         tilt = directions[:, :rank] * (noise / energies[:rank] + floor).sqrt()
         null = directions[:, rank:] / (len(energies) - rank) ** 0.5
         return cls(null.float(), tilt.float(), noise)
+
+    def behind(self, projection: Tensor) -> Self:
+        """Return the test for vectors that reach the layer through `projection`."""
+        return replace(self, null=projection @ self.null, tilt=projection @ self.tilt)
 
     @property
     def rank(self) -> int:

@@ -49,7 +49,10 @@ def attack(
     if folder and not (model or update):
         if hints:
             raise InputError(f"--set {next(iter(hints))}: a run knows its settings. Remove it.")
-        _attack_run(folder, choice, server_round, as_json=as_json)
+        from fedsim.cli.terminal import notices
+
+        with notices():
+            _attack_run(folder, choice, server_round, as_json=as_json)
     elif model and update and not folder and server_round is None:
         _attack_file(model, update, choice, hints, as_json=as_json)
     else:
@@ -94,9 +97,10 @@ def _attack_run(
 def _attack_file(
     model: str, update: Path, choice: dict[str, Any], hints: dict[str, Any], *, as_json: bool
 ) -> None:
+    from fedsim.cli.terminal import notices
     from fedsim.replay import attack_update
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), notices():
         finding = attack_update(model, update, choice, hints=hints)
     if finding.guess is None:
         raise InputError(
@@ -114,6 +118,7 @@ def _as_json(findings: list[Finding]) -> dict[str, Any]:
     return {
         "tokens": sorted({token for guess in guesses for token in guess.tokens or ()}),
         "sequences": [s.model_dump() for guess in guesses for s in guess.sequences or ()],
+        "labels": [label for guess in guesses for label in guess.labels or ()],
         "cpu_seconds": sum(finding.cpu_seconds for finding in findings),
         "note": " ".join(dict.fromkeys(filter(None, notes))),
     }
@@ -130,9 +135,15 @@ def _show_guess(finding: Finding) -> None:
         say(f"{'verified  ' if sentence.verified else 'unverified'}  {sentence.text}")
     if guess.tokens and not guess.sequences:
         say(" ".join(map(repr, finding.token_texts)))
+    if guess.labels:
+        say(f"Classes: {' '.join(map(str, guess.labels))}")
     found = [
         count(len(items), noun)
-        for items, noun in ((guess.sequences, "sentence"), (guess.tokens, "token"))
+        for items, noun in (
+            (guess.sequences, "sentence"),
+            (guess.tokens, "token"),
+            (guess.labels, "label"),
+        )
         if items is not None
     ]
     total = " and ".join(found) or "nothing"

@@ -75,10 +75,13 @@ def show_leaks(leaks: Sequence[Leak]) -> None:
     rows = [
         [leak.attack, leak.view, *(formats.beside_baseline(leak.figures.get(m)) for m in metrics)]
         for leak in leaks
-        if leak.figures
+        if leak.figures.keys() & metrics
     ]
     if rows:
         table(["Attack", "On", *metrics.values()], rows)
+    for leak in leaks:
+        if figure := leak.figures.get("label_f1"):
+            say(f" {leak.attack} on {leak.view}: label F1 {formats.beside_baseline(figure)}")
     notes = [f"{k.attack} was granted: {'; '.join(k.granted)}." for k in leaks if k.granted]
     notes += [
         f"{k.attack}: {text}" for k in leaks if k.view != "masked uploads" for text in k.remarks

@@ -79,7 +79,9 @@ def share_out(config: Config, records: list[Record], model: Model) -> Dataset:
     data = config.data
     if data.max_tokens > model.max_length:
         raise InputError(f"data.max_tokens: this model reads at most {model.max_length}. Lower it.")
-    shortest = 2 if model.task == "causal_lm" else 1
+    shortest = _shortest(model)
+    if data.max_tokens < shortest:
+        raise InputError(f"data.max_tokens: this model needs at least {shortest}. Raise it.")
     classes = {name: index for index, name in enumerate(label_names(config, records) or [])}
     encoded = [(record, model.encode(record.text)) for record in records]
     usable = [(record, ids) for record, ids in encoded if len(ids) >= shortest]
@@ -88,7 +90,9 @@ def share_out(config: Config, records: list[Record], model: Model) -> Dataset:
             f"data.source: {data.source} has {len(usable)} usable records. "
             "Give at least one for each client, and one more to hold out."
         )
-    examples = [Example(ids[: data.max_tokens], classes.get(r.label or "")) for r, ids in usable]
+    examples = [
+        Example(model.cut(ids, data.max_tokens), classes.get(r.label or "")) for r, ids in usable
+    ]
     held_out, kept = _hold_out(config, [record for record, _ in usable])
 
     planted = [model.encode(text) for text in data.plant]
@@ -121,7 +125,7 @@ def own_examples(config: Config, model: Model) -> list[Example]:
         raise InputError(
             f"data.label: this run has no class '{min(unknown)}'. Use {', '.join(classes)}."
         )
-    limit, shortest = min(data.max_tokens, model.max_length), 1 if classify else 2
+    limit, shortest = min(data.max_tokens, model.max_length), _shortest(model)
     encoded = [(model.encode(record.text), classes.get(record.label)) for record in records]
     usable = [(ids, label) for ids, label in encoded if len(ids) >= shortest]
     if not usable:
@@ -129,7 +133,11 @@ def own_examples(config: Config, model: Model) -> list[Example]:
     short, cut = len(encoded) - len(usable), sum(len(ids) > limit for ids, _ in usable)
     if short or cut:
         _log.warning("Records left out as too short: %d. Cut to %d tokens: %d.", short, limit, cut)
-    return [Example(ids[:limit], label) for ids, label in usable]
+    return [Example(model.cut(ids, limit), label) for ids, label in usable]
+
+
+def _shortest(model: Model) -> int:
+    return 2 if model.task == "causal_lm" else 1 + model.frame
 
 
 def _hold_out(config: Config, records: list[Record]) -> tuple[list[int], list[int]]:

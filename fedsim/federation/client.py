@@ -43,11 +43,13 @@ class Client:
             )
 
         update, trained = self._make(weights, history)
-        used = (self.shard.examples[index].ids for index in trained.used)
+        used = (self.shard.examples[index] for index in trained.used)
         entry = Entry(
             round=server_round,
             weights_sha256=received,
-            records=tuple(Truth(ids=ids, text=self.model.decode(ids)) for ids in used),
+            records=tuple(
+                Truth(ids=e.ids, text=self.model.decode(e.ids), label=e.label) for e in used
+            ),
             charge=trained.charge,
             guarantee=trained.guarantee,
         )

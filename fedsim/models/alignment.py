@@ -32,7 +32,7 @@ def align(arrays: Arrays, model: Model) -> Arrays:
         if parameter is None:
             raise InputError(
                 f"'{name}' is not a parameter of this model, whose names look like "
-                f"'{model.adapter.blocks[0].mlp_in}'. Is it the model that was trained?"
+                f"'{model.sample_name}'. Is it the model that was trained?"
             )
         if array.shape != tuple(parameter.shape):
             raise InputError(

@@ -4,42 +4,33 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsim.models.adapter import Adapter, Attention, BlockOutput, BlockWeights
+from fedsim.models.adapter import Attention, BlockOutput, Decoder, Norm
 
 
-class Gpt2Adapter(Adapter):
+class Gpt2Adapter(Decoder):
     """Wraps `GPT2LMHeadModel` and `GPT2ForSequenceClassification`."""
 
     def __init__(self, network: Any) -> None:
+        super().__init__(network)
         self._body = body = network.transformer
-        names = {parameter: name for name, parameter in network.named_parameters()}
-        head = network.score if hasattr(network, "score") else network.lm_head
-        self.embedding = names[body.wte.weight]
-        self.positions = names[body.wpe.weight]
-        self.head = names[head.weight]
+        self.embedding, self.positions = self.name(body.wte.weight), self.name(body.wpe.weight)
+        self.head = self.name((getattr(network, "score", None) or network.lm_head).weight)
         self.blocks = tuple(
-            BlockWeights(
-                attention_in=names[block.attn.c_attn.weight],
-                attention_out=names[block.attn.c_proj.weight],
-                mlp_in=names[block.mlp.c_fc.weight],
-                mlp_out=names[block.mlp.c_proj.weight],
-            )
+            {
+                "attention_in": (block.attn.c_attn,),
+                "attention_out": (block.attn.c_proj,),
+                "mlp_in": (block.mlp.c_fc,),
+                "mlp_out": (block.mlp.c_proj,),
+            }
             for block in body.h
         )
-        self.first_norm = body.h[0].ln_1
-        self.final_norm = body.ln_f
+        self.first_norm, self.final_norm = Norm.of(body.h[0].ln_1), Norm.of(body.ln_f)
 
     @staticmethod
     def dropout_settings(rate: float) -> dict[str, float]:
         return dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), rate)
 
-    def inputs_by_outputs(self, weight: Tensor) -> Tensor:
-        return weight  # Conv1D stores it that way round
-
-    def embed(self, tokens: Tensor, positions: Tensor | int) -> Tensor:
-        return self._body.wte.weight[tokens] + self._body.wpe.weight[positions]
-
-    def start_block(self, index: int, hidden: Tensor) -> Attention:
+    def start_block(self, index: int, hidden: Tensor, positions: Tensor | int) -> Attention:
         block = self._body.h[index]
         normed = block.ln_1(hidden)
         projected = block.attn.c_attn(normed).unflatten(-1, (3, block.attn.num_heads, -1))

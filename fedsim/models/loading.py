@@ -1,7 +1,7 @@
 """Building a `Model` from `tiny`, a folder or a name on the Hugging Face hub."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,13 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from fedsim.config import ModelConfig, Task
+from fedsim.config import LoraConfig, ModelConfig, Task
 from fedsim.errors import InputError
 from fedsim.models import tiny
-from fedsim.models.model import Model, adapter_for
+from fedsim.models.adapter import Encoder
+from fedsim.models.families import adapter_for
+from fedsim.models.lora import SETTINGS_KEY, add_lora, has_lora
+from fedsim.models.model import Model
 from fedsim.update import Arrays
 from fedsim.validation import validate
 
@@ -34,6 +37,7 @@ def load_model(
     task: Task = "causal_lm",
     dropout: float = 0.0,
     tied: bool | None = None,
+    lora: Mapping[str, Any] | LoraConfig | None = None,
     labels: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Model:
@@ -44,12 +48,12 @@ def load_model(
         task: Which head to put on it.
         dropout: The rate used while it trains.
         tied: Whether the head shares the embedding. An untied head starts as a copy.
+        lora: The keys of a config's `model.lora`.
         labels: The class names, for classification.
-        seed: Initializes a head that the checkpoint lacks.
+        seed: Initializes a head that the checkpoint lacks, and LoRA's matrices.
     """
-    settings = validate(
-        ModelConfig, {"name": name, "task": task, "dropout": dropout, "tied": tied}, under="model"
-    )
+    given = {"name": name, "task": task, "dropout": dropout, "tied": tied, "lora": lora}
+    settings = validate(ModelConfig, given, under="model")
     with quiet(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
         try:
@@ -62,8 +66,10 @@ def load_model(
                 f"model.name: cannot load '{name}'. Use tiny, a folder written by "
                 f"save_pretrained, or the name of a model on the Hugging Face hub. ({cause})"
             ) from error
-    if task == "causal_lm" and tied is not None:
-        _tie(network, tied=tied)
+        if task == "causal_lm" and tied is not None:
+            _tie(network, tied=tied)
+        if settings.lora:
+            add_lora(network, settings.lora)
     return Model(network.eval(), tokenizer)
 
 
@@ -79,6 +85,8 @@ def restore_model(folder: Path, *, task: Task, weights: Arrays) -> Model:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         adapter_for(config.model_type)
         network = _NETWORKS[task].from_config(config, trust_remote_code=False)
+        if has_lora(network):
+            add_lora(network, LoraConfig.model_validate(getattr(config, SETTINGS_KEY)))
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         model = Model(network.eval(), tokenizer)
     model.set_weights(weights)
@@ -122,7 +130,11 @@ def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any
         raise InputError(f"model.name: there is no folder {name}. Correct the path.")
     else:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        adapter_for(config.model_type)
+        if issubclass(adapter_for(config.model_type), Encoder) and settings.task == "causal_lm":
+            raise InputError(
+                f"model.task: {name} sees a whole record at once, so it cannot learn to predict "
+                "the next token. Set the task to classification."
+            )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.name: {name} has no tokenizer. Save one in that folder.")

@@ -13,11 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedsim.config import Task
 from fedsim.errors import InputError
-from fedsim.models.adapter import Adapter
-from fedsim.models.gpt2 import Gpt2Adapter
+from fedsim.models.adapter import Decoder, Encoder
+from fedsim.models.families import adapter_for
+from fedsim.models.lora import has_lora, merged
 from fedsim.update import Arrays
 
-_ADAPTERS: dict[str, type[Adapter]] = {"gpt2": Gpt2Adapter}
 _IGNORED = -100
 
 
@@ -27,16 +27,6 @@ class Example:
 
     ids: tuple[int, ...]
     label: int | None = None
-
-
-def adapter_for(family: str) -> type[Adapter]:
-    """Return the adapter for a Hugging Face `model_type`."""
-    if family not in _ADAPTERS:
-        raise InputError(
-            f"model.name: '{family}' models are not supported. "
-            "Use tiny or a GPT-2 model, such as distilbert/distilgpt2."
-        )
-    return _ADAPTERS[family]
 
 
 class Model:
@@ -62,9 +52,25 @@ class Model:
         return self.adapter.head == self.adapter.embedding
 
     @property
+    def decoder(self) -> Decoder:
+        """The adapter, for code that knows the model to read from left to right."""
+        assert isinstance(self.adapter, Decoder)
+        return self.adapter
+
+    @property
+    def frame(self) -> int:
+        """How many special tokens `encode` adds to a record."""
+        return 2 if isinstance(self.adapter, Encoder) else 0
+
+    @property
     def max_length(self) -> int:
         """The most tokens that one record can have."""
         return self.network.config.max_position_embeddings
+
+    @property
+    def sample_name(self) -> str:
+        """One parameter's name, to show what the names look like."""
+        return self.adapter.name(self.adapter.blocks[0]["mlp_in"][0].weight)
 
     def parameter(self, name: str) -> Tensor:
         """Return one parameter's current value."""
@@ -80,17 +86,24 @@ class Model:
             self.parameter(name).copy_(torch.tensor(array))
 
     def trainable(self, frozen: Iterable[str] = ()) -> dict[str, nn.Parameter]:
-        """Return the parameters that none of the `clients.frozen` entries names."""
-        adapter = self.adapter
-        parts = {"embeddings": [adapter.embedding, adapter.positions], "head": [adapter.head]}
-        everything = dict(self.network.named_parameters())
+        """Return the parameters that none of the `clients.frozen` entries names.
+
+        Under LoRA, those are its matrices and a classifier's head at most.
+        """
+        adapter, everything = self.adapter, dict(self.network.named_parameters())
+        head = [name for name in everything if name.startswith(adapter.head.removesuffix("weight"))]
+        embeddings = list(filter(None, (adapter.embedding, adapter.positions)))
+        parts = {"embeddings": embeddings, "head": head}
         excluded: set[str] = set()
+        if has_lora(self.network):
+            excluded = {name for name in everything if ".lora_" not in name}
+            excluded -= set(head if self.task == "classification" else ())
         for entry in frozen:
             names = parts.get(entry) or [name for name in everything if fnmatchcase(name, entry)]
             if not names:
                 raise InputError(
                     f"clients.frozen: '{entry}' matches no parameter. Use embeddings, head, "
-                    f"or a pattern for names such as {adapter.blocks[0].mlp_in}."
+                    f"or a pattern for names such as {self.sample_name}."
                 )
             excluded.update(names)
         if len(excluded) == len(everything):
@@ -98,12 +111,16 @@ class Model:
         return {name: p for name, p in everything.items() if name not in excluded}
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """Tokenize text. No special token is added, and text that spells one stays text."""
+        """Tokenize text. Only encoders add special tokens; text that spells one stays text."""
         return tuple(
             self.tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=True, verbose=False
+                text, add_special_tokens=bool(self.frame), split_special_tokens=True, verbose=False
             )
         )
+
+    def cut(self, ids: tuple[int, ...], limit: int) -> tuple[int, ...]:
+        """Shorten a record to `limit` tokens, keeping an encoder's last."""
+        return (*ids[: limit - 1], ids[-1]) if self.frame and len(ids) > limit else ids[:limit]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of token ids, without special tokens."""
@@ -140,6 +157,6 @@ class Model:
         return losses.view_as(targets).sum(1), (targets != _IGNORED).sum(1)
 
     def save(self, folder: Path) -> None:
-        """Write the network and tokenizer as `save_pretrained` does."""
-        self.network.save_pretrained(folder)
+        """Write the network and tokenizer as `save_pretrained` does, with any LoRA merged in."""
+        (merged(self.network) if has_lora(self.network) else self.network).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)

@@ -33,6 +33,11 @@ def token_metrics(truth: Collection[int], guess: Collection[int]) -> dict[str, f
     }
 
 
+def label_f1(truth: Sequence[int | None], guess: Sequence[int | None]) -> float:
+    """Compare two batches' labels, counting repeats."""
+    return _f_measure((Counter(truth) & Counter(guess)).total(), len(truth), len(guess))
+
+
 def sentence_metrics(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[str, float]:
     """Average over one-to-one pairs. A truth or a guess that is left over counts as 0."""
     pairs = [_compare(truths[t], guesses[g]) for t, g in pair_up(truths, guesses).items()]

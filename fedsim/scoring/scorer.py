@@ -8,7 +8,7 @@ from fedsim.guess import Finding, Guess, Sentence
 from fedsim.ledger import Truth
 from fedsim.runs.folder import Run, Score
 from fedsim.runs.server_files import RoundLog
-from fedsim.scoring.metrics import sentence_metrics, token_metrics
+from fedsim.scoring.metrics import label_f1, sentence_metrics, token_metrics
 
 _BASELINE_DRAWS = 5
 
@@ -59,8 +59,11 @@ def score_finding(run: Run, finding: Finding) -> list[Score]:
 def _as_guess(records: Sequence[Truth], *, like: Guess) -> Guess:
     sentences = tuple(Sentence(ids=record.ids, text=record.text) for record in records)
     return Guess(
-        tokens=tuple({token for record in records for token in record.ids}),
+        tokens=tuple({token for record in records for token in record.ids})
+        if like.tokens is not None
+        else None,
         sequences=None if like.sequences is None else sentences,
+        labels=None if like.labels is None else tuple(r.label or 0 for r in records),
     )
 
 
@@ -70,6 +73,8 @@ def _metrics(truths: Sequence[Truth], guess: Guess) -> dict[str, float]:
         metrics |= token_metrics({token for truth in truths for token in truth.ids}, guess.tokens)
     if guess.sequences is not None:
         metrics |= sentence_metrics(truths, guess.sequences)
+    if guess.labels is not None:
+        metrics["label_f1"] = label_f1([truth.label for truth in truths], guess.labels)
     return metrics
 
 

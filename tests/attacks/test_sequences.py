@@ -104,7 +104,7 @@ def test_tree_runs_the_network_as_hugging_face_does(tiny):
     first = tree.add(ROOT, 5)
     tree.add(first, 6)
     leaf = tree.add(tree.add(first, 7), 8)
-    ours = tiny.adapter.final_norm(tree.last_block(tiny.adapter).hidden)[leaf]
+    ours = tiny.adapter.final_norm(tree.last_block(tiny.adapter).output.hidden)[leaf]
     theirs = tiny.network.transformer(torch.tensor([[5, 7, 8]])).last_hidden_state[0, -1]
     torch.testing.assert_close(ours, theirs)
 

@@ -72,7 +72,11 @@ def test_ray_joins_a_cluster_and_leaves_it_running(run_small, outcome, monkeypat
 @pytest.mark.engine
 def test_ctrl_c_ends_every_process(root, tmp_path, still_alive):
     command = ["run", root / "configs/leak.yaml", "--set", "engine=processes", "--out", tmp_path]
-    process = psutil.Popen([sys.executable, "-m", "fedsim", *command, "--set", "clients.count=1"])
+    process = psutil.Popen(
+        [sys.executable, "-m", "fedsim", *command, "--set", "clients.count=1"],
+        # As in a terminal. A shell's background jobs ignore the signal.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while process.poll() is None and len(started := process.children(recursive=True)) < 9:
         time.sleep(0.2)
     process.send_signal(signal.SIGINT)

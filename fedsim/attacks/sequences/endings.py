@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.base import Observation
+from fedsim.attacks.layers import layer_update
 from fedsim.attacks.sequences.next_token import NextTokenReader
 from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
 from fedsim.attacks.subspace import rounding_variance, whitening_scales
@@ -34,7 +35,7 @@ class Reconstruction:
 
 
 @dataclass(frozen=True)
-class _Gradients:
+class Gradients:
     """Each prefix's δ.
 
     Attributes:
@@ -60,17 +61,12 @@ class _Gradients:
 
 def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstruction:
     """Turn a tree of prefixes into whole sentences, and check them against the update."""
-    model, adapter = observation.model, observation.model.adapter
-    name = adapter.blocks[-1].mlp_out
-    if not tree or name not in observation.update or not observation.update[name].any():
+    model, layer = observation.model, layer_update(observation, -1, "mlp_out")
+    if not tree or layer is None or layer.projection is not None or not layer.update.any():
         return Reconstruction(tuple(_sentence(model, tree.ids(n)) for n in tree.leaves()), False)
 
-    block = tree.last_block(adapter)
-    gradients = _separate(
-        block.mlp_hidden,
-        adapter.inputs_by_outputs(observation.update[name]),
-        adapter.inputs_by_outputs(model.parameter(name)),
-    )
+    block = tree.last_block(model.decoder).output
+    gradients = separate(block.mlp_hidden, layer.update, layer.weight)
     if model.task == "classification":
         sentences = _classified_records(model, tree, gradients)
     else:
@@ -78,7 +74,7 @@ def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstructi
     return Reconstruction(tuple(sentences), gradients.complete)
 
 
-def _separate(activations: Tensor, update: Tensor, weight: Tensor) -> _Gradients:
+def separate(activations: Tensor, update: Tensor, weight: Tensor) -> Gradients:
     """Solve update = activationsᵀ δ, trusting each entry as far as its noise allows."""
     variance = rounding_variance(weight, update) + 1e-11 * update.square().mean()
     for _ in range(2):
@@ -100,10 +96,10 @@ def _separate(activations: Tensor, update: Tensor, weight: Tensor) -> _Gradients
     edge = level / update.shape[1] * sum(size**0.5 for size in update.shape) ** 2
     complete = strongest <= 1.5 * edge + _FORWARD_ERROR**2 * float(target.square().sum())
     noise = inverse.diagonal() * level + _FORWARD_ERROR**2 * values.square().sum(1).max()
-    return _Gradients(values, column_scale, noise, complete)
+    return Gradients(values, column_scale, noise, complete)
 
 
-def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> Iterator[Sentence]:
+def _classified_records(model: Model, tree: PrefixTree, found: Gradients) -> Iterator[Sentence]:
     ends = found.present.nonzero().flatten().tolist()
     if not found.complete:  # what was missed leaks faintly into the prefixes near it
         clear, leaves = found.strength > _FAR_ABOVE_NOISE, tree.leaves()
@@ -113,7 +109,7 @@ def _classified_records(model: Model, tree: PrefixTree, found: _Gradients) -> It
 
 
 def _predicted_records(
-    model: Model, tree: PrefixTree, found: _Gradients, hidden: Tensor
+    model: Model, tree: PrefixTree, found: Gradients, hidden: Tensor
 ) -> Iterator[Sentence]:
     reader = NextTokenReader(model, hidden, found.scale)
     readings = {

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from fedsim.attacks.sequences.prefix_tree import ROOT, PrefixTree
 from fedsim.attacks.subspace import InputSpan
+from fedsim.models.adapter import Role
 from fedsim.models.model import Model
 
+_MOST_EXCESS = 1.15  # prefixes over the rank, past which the test lets false ones through
 _PREFIXES_AT_ONCE = 32
 _ROUGH_DIRECTIONS = 32
 # A token said twice looks much like the token said once, which is in the span.
@@ -37,30 +39,39 @@ class Grower:
     Attributes:
         model: The global model.
         tokens: The tokens to build from, shape (bag,).
-        sieve: The span of the first block's attention output.
-        deeper: The spans of MLP inputs, by block.
-        most: Growth stops at this many prefixes, or a weak signal would grow them forever.
+        sieve: The span of the first block's attention output. Without it, every candidate goes on.
+        deeper: The spans of deeper layers' inputs, by block and role.
     """
 
     model: Model
     tokens: Tensor
-    sieve: InputSpan
-    deeper: Mapping[int, InputSpan]
-    most: int
+    sieve: InputSpan | None
+    deeper: Mapping[tuple[int, Role], InputSpan]
+
+    @property
+    def rank(self) -> int:
+        """The number of prefixes that the spans show."""
+        return self.sieve.rank if self.sieve else max(span.rank for span in self.deeper.values())
+
+    @property
+    def most(self) -> int:
+        """Growth stops at this many prefixes, or a weak signal would grow them forever."""
+        return int(_MOST_EXCESS * self.rank) + 8
 
     def grow(self, tolerance: float) -> tuple[PrefixTree, float]:
         """Return the prefixes within `tolerance`, and the least misfit that was turned down."""
-        adapter, tree = self.model.adapter, PrefixTree()
+        adapter, tree = self.model.decoder, PrefixTree()
         frontier, nearest_miss = [ROOT], torch.inf
-        empty = adapter.start_block(0, adapter.embed(self.tokens[:1], 0)).key[:, :, None][:, :, :0]
-        past = [_Past(empty, empty)] * (max(self.deeper, default=0) + 1)
+        first = adapter.start_block(0, adapter.embed(self.tokens[:1], 0), 0)
+        empty = first.key[:, :, None][:, :, :0]
+        past = [_Past(empty, empty)] * (max((block for block, _ in self.deeper), default=0) + 1)
         for position in range(self.model.max_length):
-            prefix, tokens, first_misfit = self._sift(past[0], position)
+            prefix, tokens, misfits = self._sift(past[0], position)
             if not len(prefix):
                 break
-            past, deeper_misfits = self._advance(past, prefix, adapter.embed(tokens, position))
+            past, deeper_misfits = self._advance(past, prefix, tokens, position)
             # The geometric mean, because a true prefix can have a weak gradient in one layer.
-            misfit = torch.stack([first_misfit, *deeper_misfits]).log().mean(0).exp()
+            misfit = torch.stack([*misfits, *deeper_misfits]).log().mean(0).exp()
             if position:
                 repeats = tokens == torch.tensor([tree.tokens[node] for node in frontier])[prefix]
                 misfit[repeats] *= _REPEAT_PENALTY
@@ -75,12 +86,15 @@ class Grower:
             past = [_Past(keys[kept], values[kept]) for keys, values in past]
         return tree, nearest_miss
 
-    def _sift(self, past: _Past, position: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _sift(self, past: _Past, position: int) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the prefix index, token and misfit of each candidate that passes the sieve."""
-        adapter = self.model.adapter
+        if self.sieve is None:
+            pairs = torch.cartesian_prod(torch.arange(len(past.keys)), self.tokens)
+            return pairs[:, 0], pairs[:, 1], []
+        adapter = self.model.decoder
         query, key, value = (
             part.transpose(0, 1)
-            for part in adapter.start_block(0, adapter.embed(self.tokens, position))[1:]
+            for part in adapter.start_block(0, adapter.embed(self.tokens, position), position)[1:]
         )
         room = 3 * len(past.keys) + 16 if position else len(self.tokens)
         found, misfits, typical = [], [], []
@@ -99,22 +113,28 @@ class Grower:
         count = min(int((misfit < limit).sum()), max(room, int((misfit < 2).sum())))
         best = misfit.topk(count, largest=False).indices.sort().values
         pairs = torch.cat(found)[best]
-        return pairs // len(self.tokens), self.tokens[pairs % len(self.tokens)], misfit[best]
+        return pairs // len(self.tokens), self.tokens[pairs % len(self.tokens)], [misfit[best]]
 
     def _advance(
-        self, past: list[_Past], prefix: Tensor, hidden: Tensor
+        self, past: list[_Past], prefix: Tensor, tokens: Tensor, position: int
     ) -> tuple[list[_Past], list[Tensor]]:
         """Run candidates through the blocks. Return their pasts, and each deeper misfit."""
-        adapter, extended, misfits = self.model.adapter, [], []
+        adapter, extended, misfits = self.model.decoder, [], []
+        hidden = adapter.embed(tokens, position)
         for index, (keys, values) in enumerate(past):
-            step = adapter.start_block(index, hidden)
+            step = adapter.start_block(index, hidden, position)
             query, key, value = (part[:, :, None] for part in step[1:])
             own = _Past(keys[prefix], values[prefix])
             block = adapter.finish_block(index, hidden, _attend(query, key, value, own)[:, 0])
             hidden = block.hidden
             extended.append(_Past(torch.cat([own.keys, key], 2), torch.cat([own.values, value], 2)))
-            if index in self.deeper:
-                misfits.append(self.deeper[index].misfit(block.mlp_input))
+            inputs: dict[Role, Tensor] = {
+                "attention_in": step.layer_input,
+                "mlp_in": block.mlp_input,
+            }
+            for role, vectors in inputs.items():
+                if span := self.deeper.get((index, role)):
+                    misfits.append(span.misfit(vectors))
         return extended, misfits
 
 

@@ -44,9 +44,8 @@ class NextTokenReader:
             hidden: The prefixes' final residual streams, shape (prefixes, width).
             scale: The factors that the gradients were multiplied by, shape (width,).
         """
-        norm, head = model.adapter.final_norm, model.parameter(model.adapter.head)
-        self._rows = head * norm.weight
-        self._rows -= self._rows.mean(1, keepdim=True)
+        norm, head = model.decoder.final_norm, model.parameter(model.adapter.head)
+        self._rows = norm.center(head * norm.gain)
         # Only differences of rows matter, and float32 keeps more of them without the mean.
         self._rows -= self._rows.mean(0)
         self._unit = float(scale.mean())  # keeps float32 in range
@@ -57,9 +56,8 @@ class NextTokenReader:
         top = predicted.max(1)
         self.likeliest: list[int] = top.indices.tolist()
         self.confident: list[bool] = (top.values > 0.9).tolist()
-        centered = (hidden - hidden.mean(1, keepdim=True)).double()
-        self._sigma = (centered.square().mean(1) + norm.eps).sqrt()
-        state = centered / self._sigma[:, None] / hidden.shape[1] ** 0.5
+        state, self._sigma = norm.split(hidden.double())
+        state /= hidden.shape[1] ** 0.5
         self._state, self._dual = state * scale, state / scale
 
     def read(
@@ -87,7 +85,7 @@ class NextTokenReader:
             tokens = known or tokens[:1]
             weights, _ = self._fit(node, gradient, tokens)
         # A wrong pick, or a false prefix, has no weight once the right tokens are in.
-        directions = self._directions(node, tokens)
+        directions = self.directions(node, tokens)
         error = torch.linalg.pinv(directions).norm(dim=0) * (noise / len(gradient)) ** 0.5
         real = weights > (4 * error).clamp(min=0.01 * float(weights.max()))
         real[weights.argmax()] = True
@@ -100,7 +98,13 @@ class NextTokenReader:
 
     def best_token(self, node: int, residual: Tensor, *, beside: list[int] | None = None) -> int:
         """Return the token whose direction best matches `residual`, given those `beside` it."""
-        taken = torch.cat([self._state[node, None], self._directions(node, beside or [])])
+        return self.best_tokens(node, residual, count=1, beside=beside)[0]
+
+    def best_tokens(
+        self, node: int, residual: Tensor, *, count: int, beside: list[int] | None = None
+    ) -> list[int]:
+        """Return several such tokens, the best first."""
+        taken = torch.cat([self._state[node, None], self.directions(node, beside or [])])
         basis = torch.linalg.qr(taken.T).Q
         residual = residual - basis @ (basis.T @ residual)
         expected = self._expected[node]
@@ -111,14 +115,15 @@ class NextTokenReader:
         energy = (energy - along[:, 1:].square().sum(1)).clamp(min=1e-6 * self._row_energy)
         cosine = along[:, 0] / energy.sqrt()
         cosine[beside or []] = -torch.inf
-        return int(cosine.argmax())
+        return cosine.topk(min(count, len(cosine))).indices.tolist()
 
-    def _directions(self, node: int, tokens: list[int]) -> Tensor:
+    def directions(self, node: int, tokens: list[int]) -> Tensor:
+        """Return the gradient that each token would leave after a prefix, times `scale`."""
         state, dual = self._state[node], self._dual[node]
         pull = (self._rows[tokens] - self._expected[node]).double()
         return (pull - (pull @ dual)[:, None] * state) * self._unit / self._sigma[node]
 
     def _fit(self, node: int, gradient: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        directions = self._directions(node, tokens)
+        directions = self.directions(node, tokens)
         weights = gradient @ torch.linalg.pinv(directions)
         return weights, gradient - weights @ directions

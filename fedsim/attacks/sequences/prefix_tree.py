@@ -1,11 +1,13 @@
 """Candidate sentences stored as a tree, so that a shared prefix is computed once."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from fedsim.models.adapter import Adapter, BlockOutput
+from fedsim.models.adapter import Attention, BlockOutput, Decoder
 
 ROOT = -1
 
@@ -46,16 +48,26 @@ class PrefixTree:
         """Return the nodes that nothing extends."""
         return sorted(set(range(len(self))) - set(self.parents))
 
-    def last_block(self, adapter: Adapter) -> BlockOutput:
+    def last_block(self, adapter: Decoder) -> "LastBlock":
         """Run every prefix through the network, and return the last block's activations."""
         visible = torch.eye(len(self), dtype=torch.bool)
         for node, parent in enumerate(self.parents):
             if parent != ROOT:
                 visible[node] |= visible[parent]
-        hidden = adapter.embed(torch.tensor(self.tokens), visible.sum(1) - 1)
+        positions = visible.sum(1) - 1
+        hidden = adapter.embed(torch.tensor(self.tokens), positions)
         for index in range(len(adapter.blocks)):
-            query, key, value = (x.transpose(0, 1) for x in adapter.start_block(index, hidden)[1:])
+            attention = adapter.start_block(index, hidden, positions)
+            query, key, value = (part.transpose(0, 1) for part in attention[1:])
             attended = scaled_dot_product_attention(query, key, value, visible, scale=1.0)
             output = adapter.finish_block(index, hidden, attended.transpose(0, 1).flatten(1))
-            hidden = output.hidden
-        return output
+            block, hidden = LastBlock(hidden, attention, output), output.hidden
+        return block
+
+
+class LastBlock(NamedTuple):
+    """The residual stream before the last block, and that block's activations, for each prefix."""
+
+    before: Tensor
+    attention: Attention
+    output: BlockOutput

@@ -12,15 +12,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.attacks.base import Attack, Observation
-from fedsim.attacks.sequences.endings import finish_sentences
+from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.layers import input_span, layer_update
+from fedsim.attacks.sequences.adapted_endings import finish_adapted_sentences
+from fedsim.attacks.sequences.assembly import assemble_records
+from fedsim.attacks.sequences.endings import Reconstruction, finish_sentences
 from fedsim.attacks.sequences.growth import Grower
 from fedsim.attacks.sequences.prefix_tree import PrefixTree
-from fedsim.attacks.sequences.vocabulary import candidate_tokens
+from fedsim.attacks.sequences.vocabulary import span_tokens
 from fedsim.attacks.subspace import InputSpan
 from fedsim.attacks.tokens.embedding import EmbeddingTokens
 from fedsim.guess import Guess
-from fedsim.models.model import Model
+from fedsim.models.adapter import Encoder, Role
+from fedsim.models.lora import has_lora
 
 _NO_SPAN = (
     "The update shows no low-rank span: it is noisy or masked, comes from AdamW, or holds more "
@@ -30,9 +34,8 @@ _INCOMPLETE = (
     "The sentences found do not explain the whole update, as happens with noise, dropout, AdamW, "
     "several local steps, a frozen last block or a batch near the model's width."
 )
-_CLEAR_GAP = 2.0  # ratio of misfits that separates used tokens from the rest
 _MOST_ATTEMPTS = 6
-_MOST_EXCESS = 1.15  # prefixes over the rank, past which the test lets false ones through
+_NOTHING = Reconstruction((), complete=False)
 
 
 class SpanCheck(Attack):
@@ -42,25 +45,21 @@ class SpanCheck(Attack):
     """How many times its expected noise a prefix may lie outside the spans, at first."""
 
     def run(self, observation: Observation) -> Guess:
-        model, first = observation.model, observation.model.adapter.blocks[0]
-        for name in (first.attention_in, first.attention_out):
-            observation.require(name, part="the first block's attention")
-        token_span = _span(observation, first.attention_in)
+        model = observation.model
+        if layer_update(observation, 0, "attention_in") is None:
+            raise NotApplicable("the first block's attention is frozen, or missing from the update")
+        token_span = input_span(observation, 0, "attention_in")
         if token_span is None:
             return Guess(tokens=(), sequences=(), note=_NO_SPAN)
-        bag = self._bag(model, token_span)
+        bag = span_tokens(model, token_span, tolerance=self.tolerance)
         if not model.tied and model.adapter.embedding in observation.update:
             # These rows show even a record whose gradient is too faint for the span.
             rows = torch.tensor(EmbeddingTokens().run(observation).tokens, dtype=torch.long)
             bag = torch.cat([bag, rows]).unique()
-        sieve = _span(observation, first.attention_out)
-        if sieve is None or not len(bag):
-            note = _INCOMPLETE if sieve else _NO_SPAN
-            return Guess(tokens=tuple(bag.tolist()), sequences=(), note=note)
 
-        most = int(_MOST_EXCESS * sieve.rank) + 8
-        tree = self._prefixes(Grower(model, bag, sieve, _deeper_spans(observation), most))
-        found = finish_sentences(observation, tree)
+        found = self._sentences(observation, token_span, bag) if len(bag) else _NOTHING
+        if found is None:
+            return Guess(tokens=tuple(bag.tolist()), sequences=(), note=_NO_SPAN)
         tokens = {token for sentence in found.sentences for token in sentence.ids}
         return Guess(
             tokens=tuple(sorted(tokens if found.complete else tokens.union(bag.tolist()))),
@@ -68,12 +67,23 @@ class SpanCheck(Attack):
             note="" if found.complete else _INCOMPLETE,
         )
 
-    def _bag(self, model: Model, span: InputSpan) -> Tensor:
-        """Return the tokens near the span, up to the last clear gap in their misfits."""
-        tokens, misfit = candidate_tokens(model, span)
-        ordered = misfit.sort().values.clamp(min=self.tolerance)[: span.rank + 1]
-        before_gap = ordered[:-1][ordered[1:] > _CLEAR_GAP * ordered[:-1]]
-        return tokens[misfit <= max([self.tolerance, *before_gap.tolist()])].sort().values
+    def _sentences(
+        self, observation: Observation, token_span: InputSpan, bag: Tensor
+    ) -> Reconstruction | None:
+        model = observation.model
+        if isinstance(model.adapter, Encoder):
+            return assemble_records(observation, token_span, bag, tolerance=self.tolerance)
+        if layer_update(observation, 0, "attention_out"):
+            sieve = input_span(observation, 0, "attention_out")
+            deeper = _deeper_spans(observation, "mlp_in") if sieve else {}
+        else:  # as under LoRA
+            sieve, deeper = None, _deeper_spans(observation, "attention_in")
+        if not (sieve or deeper):
+            return None
+        tree = self._prefixes(Grower(model, bag, sieve, deeper))
+        if tree and has_lora(model.network) and model.task == "causal_lm":
+            return finish_adapted_sentences(observation, tree)
+        return finish_sentences(observation, tree)
 
     def _prefixes(self, grower: Grower) -> PrefixTree:
         """Search for the tolerance at which the prefixes are as many as the span's rank.
@@ -81,7 +91,7 @@ class SpanCheck(Attack):
         True prefixes miss by more than the noise once weights drift over several local steps.
         False ones miss by less when a record's gradient is faint, which blurs the span.
         """
-        rank, tolerance = grower.sieve.rank, self.tolerance
+        rank, tolerance = grower.rank, self.tolerance
         best, too_strict, too_loose = PrefixTree(), 1.0, math.inf
         for _ in range(_MOST_ATTEMPTS):
             tree, nearest_miss = grower.grow(tolerance)
@@ -98,20 +108,12 @@ class SpanCheck(Attack):
         return best
 
 
-def _deeper_spans(observation: Observation) -> dict[int, InputSpan]:
-    """Return the MLP input spans of up to three early blocks, avoiding the first if possible."""
-    blocks = observation.model.adapter.blocks
-    # A classifier's last MLP has a gradient only where a record ends.
-    usable = range(len(blocks) - (observation.model.task == "classification"))
-    spans = {index: _span(observation, blocks[index].mlp_in) for index in usable[:4][-3:]}
-    return {index: span for index, span in spans.items() if span}
-
-
-def _span(observation: Observation, name: str) -> InputSpan | None:
-    if name not in observation.update:
-        return None
-    adapter = observation.model.adapter
-    return InputSpan.from_update(
-        adapter.inputs_by_outputs(observation.update[name]),
-        adapter.inputs_by_outputs(observation.model.parameter(name)),
-    )
+def _deeper_spans(observation: Observation, role: Role) -> dict[tuple[int, Role], InputSpan]:
+    """Return the input spans of up to three early blocks, avoiding the first if possible."""
+    count = len(observation.model.adapter.blocks)
+    if role == "attention_in":  # the first block's input knows nothing of the prefix
+        usable = range(1, count)[:3]
+    else:  # a classifier's last MLP has a gradient only where a record ends
+        usable = range(count - (observation.model.task == "classification"))[:4][-3:]
+    spans = {(index, role): input_span(observation, index, role) for index in usable}
+    return {place: span for place, span in spans.items() if span}

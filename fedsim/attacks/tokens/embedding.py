@@ -1,5 +1,7 @@
 """The tokens of a batch, from the rows of the embedding's update (Melis et al., 2019)."""
 
+from typing import NamedTuple
+
 import torch
 from scipy.stats import chi2, norm
 from torch import Tensor
@@ -9,6 +11,7 @@ from fedsim.attacks.subspace import rounding_variance
 from fedsim.guess import Guess
 
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
+_THINNED, _GENEROUS = 0.7, 1.35
 _ROWS_PER_WIDTH = 16  # the largest rows set the covariance; the rest cost time and add little
 
 
@@ -16,23 +19,44 @@ class EmbeddingTokens(Attack):
     """Read which tokens were used from the embedding's update, tied to the head or not."""
 
     def run(self, observation: Observation) -> Guess:
-        model = observation.model
-        weight = model.parameter(model.adapter.embedding)
-        update = observation.require(model.adapter.embedding, part="the token embedding")
-        update = _without_weight_decay(update, weight)
-        rounding = rounding_variance(weight, update).mean(1)
-        used = _pulled_rows(update, rounding) if model.tied else _changed_rows(update, rounding)
-        return Guess(tokens=tuple(used.nonzero().flatten().tolist()))
+        return Guess(tokens=tuple(embedding_rows(observation).used.nonzero().flatten().tolist()))
 
 
-def _without_weight_decay(update: Tensor, weight: Tensor) -> Tensor:
+class Rows(NamedTuple):
+    """What the embedding's rows show, each of shape (vocabulary,).
+
+    Attributes:
+        used: The best guess at the batch's tokens.
+        possible: A generous one, for attacks that can rule tokens out but not add them.
+        predicted: Tokens that were certainly a label. Only a tied embedding shows any.
+    """
+
+    used: Tensor
+    possible: Tensor
+    predicted: Tensor
+
+
+def embedding_rows(observation: Observation) -> Rows:
+    """Read the rows, or raise `NotApplicable` if they are frozen."""
+    model = observation.model
+    weight = model.parameter(model.adapter.embedding)
+    update = observation.require(model.adapter.embedding, part="the token embedding")
+    update = without_weight_decay(update, weight)
+    rounding = rounding_variance(weight, update).mean(1)
+    if model.tied:
+        return head_rows(update, rounding)
+    changed = changed_rows(update, rounding)
+    return Rows(changed, changed, torch.zeros_like(changed))
+
+
+def without_weight_decay(update: Tensor, weight: Tensor) -> Tensor:
     """Remove the shrinkage that weight decay applies to every row alike, if there is any."""
     decay = ((update * weight).sum(1) / weight.square().sum(1)).nanmedian()
     cleaned = update - decay * weight
     return cleaned if cleaned.norm(dim=1).median() < update.norm(dim=1).median() / 2 else update
 
 
-def _changed_rows(update: Tensor, rounding: Tensor) -> Tensor:
+def changed_rows(update: Tensor, rounding: Tensor) -> Tensor:
     """Mark the rows of an untied embedding that moved by more than noise."""
     rows, width = update.shape
     energy = update.double().square().mean(1)
@@ -42,7 +66,7 @@ def _changed_rows(update: Tensor, rounding: Tensor) -> Tensor:
     return (energy > unusual * energy.median()) & (energy > 100 * rounding)
 
 
-def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
+def head_rows(update: Tensor, rounding: Tensor) -> Rows:
     """Mark the used rows of a tied embedding, where the head changes every row.
 
     The head pushes each unused token away from the hidden states, and those states share a
@@ -53,7 +77,7 @@ def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
     rows, width = update.shape
     size = update.norm(dim=1, keepdim=True)
     if not size.any():
-        return torch.zeros(rows, dtype=torch.bool)
+        return Rows(*[torch.zeros(rows, dtype=torch.bool)] * 3)
     # Level the large rows, without magnifying the small ones, which are mostly rounding.
     scale = size.hypot(size.quantile(0.99).clamp(min=size.max() * 1e-6))
     large = size.flatten().argsort(descending=True)[: _ROWS_PER_WIDTH * width]
@@ -67,10 +91,15 @@ def _pulled_rows(update: Tensor, rounding: Tensor) -> Tensor:
     away = torch.nn.functional.normalize(level.mean(0), dim=0).float()
     pulled = -(update @ away) > norm.isf(_FALSE_ALARMS / rows) * noise.sqrt()
     if not pulled.any():
-        return pulled
+        return Rows(pulled, pulled, pulled)
 
     whiten = directions / energies.clamp(min=energies[-1] * 1e-12).sqrt()
-    leverage = torch.zeros(rows)
-    leverage[large] = (level @ whiten).square().sum(1).float()
-    typical = torch.maximum(leverage[pulled].median(), 2 * leverage[large].median())
-    return pulled | (leverage >= typical)
+    leverage = ((update @ whiten.float()) / scale).square().sum(1)
+    # Unused rows are never pulled. So down the ranking, the used end where the pulled thin out.
+    ranking = leverage.argsort(descending=True)
+    share = pulled[ranking[: int(pulled.sum())]].float().mean()
+    end = int((pulled[ranking].float() - _THINNED * share).cumsum(0).argmax()) + 1
+    used, possible = pulled.clone(), pulled.clone()
+    used[ranking[:end]] = True
+    possible[ranking[: int(_GENEROUS * end) + 32]] = True
+    return Rows(used, possible, pulled)

@@ -9,11 +9,12 @@ by a steep penalty. That also lets all candidates be solved together.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsim.attacks.base import Attack, NotApplicable, Observation
 from fedsim.attacks.subspace import rounding_variance, signal_rank, whitening_scales
 from fedsim.guess import Guess
+from fedsim.models.adapter import Norm
 
 _NO_FLOOR = (
     "The head's update shows no low rank: it is noisy or masked, comes from AdamW, or holds "
@@ -48,7 +49,7 @@ class LastLayerTokens(Attack):
             tokens, points = tokens[order], points[order]
 
         assert points is not None
-        certain = _outside_state_cone(update, variance, model.adapter.final_norm)
+        certain = _outside_state_cone(update, variance, model.decoder.final_norm)
         if certain.sum() > 2 * points.shape[1]:  # the norm itself moved between local steps
             certain[:] = False
         leverage = points.square().sum(1)
@@ -76,21 +77,21 @@ def _points(rows: Tensor, variance: Tensor) -> Tensor | None:
     return (even @ (directions[:, :rank] / energies[:rank].sqrt())).float()
 
 
-def _outside_state_cone(update: Tensor, variance: Tensor, norm: nn.LayerNorm) -> Tensor:
+def _outside_state_cone(update: Tensor, variance: Tensor, norm: Norm) -> Tensor:
     """Mark the rows that cannot belong to a token that was never a label.
 
     Such a row is −Σ aₜ hₜ with every aₜ ≥ 0, and hₜ = γ ⊙ x̂ₜ + β with x̂ₜ centered and no longer
     than √d. That gives s = Σ aₜ from the row's sum, and bounds the rest by s √d. The test spares
     most tokens their program, and finds labels that share a prefix, which the program cannot.
     """
-    offset = norm.bias / norm.weight
+    offset = norm.bias / norm.gain
     if not offset.sum().abs() > 1e-6:
         return torch.zeros(len(update), dtype=torch.bool)
-    rows = -update / norm.weight
+    rows = -update / norm.gain
     mass = rows.sum(1) / offset.sum()
     rest = (rows - mass[:, None] * offset).norm(dim=1)
     radius = len(offset) ** 0.5
-    noise = ((variance + 1e-10 * update.square()) @ norm.weight**-2).sqrt()
+    noise = ((variance + 1e-10 * update.square()) @ norm.gain**-2).sqrt()
     return rest - radius * mass > 6 * noise * (1 + (radius + offset.norm()) / offset.sum().abs())
 
 

@@ -69,6 +69,7 @@ class Launcher:
             "FLWR_HOME": str(home),
             "OMP_WAIT_POLICY": "PASSIVE",  # parties share cores, so idle threads must not spin
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` reports even that reports are off
         }
 
 

@@ -1,0 +1,153 @@
+"""Reconstruction in hard settings. Name the rows to run, or none for all."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import common
+import torch
+
+from fedsim.attacks.base import Observation
+from fedsim.attacks.running import attempt, choose_attacks
+from fedsim.guess import Sentence
+from fedsim.models.loading import load_model
+from fedsim.models.model import Example, Model
+from fedsim.scoring.metrics import sentence_metrics, token_metrics
+
+DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
+BERT, SMOL = "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
+Update = tuple[dict[str, torch.Tensor], float]
+
+
+def one_step(model: Model, batch: list[Example]) -> Update:
+    return common.client_step(model, batch, lr=0.01)
+
+
+def two_epochs(model: Model, batch: list[Example]) -> Update:
+    minibatches = [batch[start : start + 4] for start in range(0, len(batch), 4)]
+    return common.client_step(model, *minibatches * 2, lr=1e-3)
+
+
+def adamw(steps: int) -> Callable[[Model, list[Example]], Update]:
+    return lambda model, batch: common.client_step(
+        model, *[batch] * steps, lr=5e-5, optimizer=torch.optim.AdamW
+    )
+
+
+def secure_sum(model: Model, batch: list[Example]) -> Update:
+    """Eight clients' mean, rounded as secure aggregation rounds it."""
+    scale, total, seconds = 2.0**31, {}, 0.0
+    for start in range(0, len(batch), 8):
+        update, spent = one_step(model, batch[start : start + 8])
+        seconds += spent
+        for name, delta in update.items():
+            total[name] = total.get(name, 0) + (delta.double() / 8 * scale).round()
+    return {name: (part / scale).float() for name, part in total.items()}, seconds
+
+
+@dataclass(frozen=True)
+class Row:
+    text: str
+    size: int
+    attack: str | dict[str, Any] = "sequences"
+    model: dict[str, Any] = field(default_factory=dict)
+    client: Callable[[Model, list[Example]], Update] = one_step
+    batches: int = 5
+    epochs_before: int = 0
+    most_tokens: int | None = None
+
+
+CLASSIFIER = {"task": "classification"}
+FILM = {"name": "film", "sentences": 1}
+ROWS = {
+    "wikitext-128": Row("wikitext", 128, batches=3),
+    "reviews-128": Row("reviews", 128, batches=3),
+    "gpt2-reviews-64": Row("reviews", 64, model={"name": GPT2}, batches=3),
+    "gpt2-reviews-128": Row("reviews", 128, model={"name": GPT2}, batches=3),
+    "dropout": Row("wikitext", 16, model={"dropout": 0.1}),
+    "two-epochs": Row("wikitext", 16, client=two_epochs),
+    "secure-sum": Row("wikitext", 64, client=secure_sum, batches=3),
+    "tokens-128": Row("wikitext", 128, "embedding_tokens"),
+    "bert-1": Row("cola", 1, model={"name": BERT, **CLASSIFIER}),
+    "bert-4": Row("cola", 4, model={"name": BERT, **CLASSIFIER}),
+    "smollm2": Row("wikitext", 8, model={"name": SMOL}),
+    "lora": Row("cola", 4, model={"lora": {"rank": 64}}, most_tokens=49),
+    "smollm2-lora": Row("cola", 4, model={"name": SMOL, "lora": {"rank": 64}}, most_tokens=49),
+    "matching": Row("cola", 1, "gradient_matching", {"name": BERT, **CLASSIFIER}, batches=3),
+    "film-1": Row("wikitext", 1, FILM, batches=3),
+    "film-16": Row("wikitext", 16, FILM, batches=3),
+    "film-1-tuned": Row("wikitext", 1, FILM, batches=3, epochs_before=10),
+    "film-16-tuned": Row("wikitext", 16, FILM, batches=3, epochs_before=10),
+    "adamw-1": Row("wikitext", 16, client=adamw(1), batches=3),
+    "adamw-10": Row("wikitext", 16, client=adamw(10), batches=3),
+    "wikitext-256": Row("wikitext", 256, batches=3),
+    "classifier-64": Row("wikitext", 64, model=CLASSIFIER, batches=3),
+}
+
+
+def measure(row: Row, args: Any) -> list[str]:
+    torch.manual_seed(0)
+    model = load_model(**{"name": DISTILGPT2, **row.model})
+    records = {
+        "wikitext": lambda: common.wikitext_sentences(args.data, args.split, model),
+        "reviews": lambda: common.rotten_tomatoes(args.data, args.split),
+        "cola": lambda: common.cola(args.data, args.split),
+    }[row.text]()
+    pool = common.batches(records, model, size=row.size, count=len(records) // row.size)
+    small = (b for b in pool if sum(len(e.ids) for e in b) <= (row.most_tokens or float("inf")))
+    # The spare batch is the guess that knows nothing.
+    spare, *batches = (next(small) for _ in range(1 + (args.batches or row.batches)))
+    optimizer = torch.optim.AdamW(model.network.parameters(), lr=1e-4)
+    common.train(model, batches * row.epochs_before, optimizer)
+    ((name, attack),) = choose_attacks([row.attack]).items()
+
+    def sentences(batch: list[Example]) -> list[Sentence]:
+        return [Sentence(ids=e.ids, text=model.decode(e.ids)) for e in batch]
+
+    figures, verified, wrong, step_seconds, attack_seconds = [], 0, 0, 0.0, 0.0
+    for batch in batches:
+        update, seconds = row.client(model, batch)
+        finding = attempt(name, attack, Observation(model, update), server_round=1, target=0)
+        step_seconds, attack_seconds = step_seconds + seconds, attack_seconds + finding.cpu_seconds
+        truth, found = sentences(batch), finding.guess.sequences or ()
+        scores = []
+        for guess, tokens in ((found, finding.guess.tokens), (sentences(spare), None)):
+            tokens = [t for s in guess for t in s.ids] if tokens is None else tokens
+            score = sentence_metrics(truth, guess)
+            if name == "film":  # as in its paper: one sentence, against the likest in the batch
+                each = (sentence_metrics([true], guess[:1]) for true in truth)
+                score = max(each, key=lambda metrics: metrics["rougeL"])
+            scores.append(score | token_metrics([t for s in truth for t in s.ids], tokens))
+        figures.append(scores)
+        claimed = Counter(sentence.ids for sentence in found if sentence.verified)
+        verified += claimed.total()
+        wrong += (claimed - Counter(sentence.ids for sentence in truth)).total()
+        if args.verbose:
+            print(
+                f"  {scores[0]['exact_match']:.3f} {finding.cpu_seconds:.0f} s", finding.guess.note
+            )
+
+    cells = [
+        "{:.3f} ({:.2f})".format(*(fmean(pair[i][metric] for pair in figures) for i in (0, 1)))
+        for metric in ("exact_match", "rouge1", "rougeL", "token_f1")
+    ]
+    cost = f"{attack_seconds / len(batches):.0f} ({attack_seconds / step_seconds:.1f})"
+    return [str(len(batches)), *cells, f"{verified} ({wrong})", cost]
+
+
+def main() -> None:
+    parser = common.arguments(__doc__, fixed_settings=True)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--verbose", action="store_true", help="print each batch")
+    args = parser.parse_intermixed_args()
+    torch.set_num_threads(1)  # or time spent waiting for other threads would count
+    headers = "Row|Batches|Exact|ROUGE-1|ROUGE-L|Token F1|Verified (wrongly)|CPU s (client steps)"
+    print("|", headers.replace("|", " | "), "|\n" + "|---" * 8 + "|")
+    for name in args.rows or ROWS:
+        print(f"| `{name}` |", " | ".join(measure(ROWS[name], args)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""From weighted steps to records: each record is a path that takes one share from every step."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Set
+from itertools import pairwise
+
+from fedsim.attacks.sequences.prefix_store import Step
+from fedsim.attacks.sequences.readout.lookup import Memory
+from fedsim.attacks.sequences.rearranging import Record
+
+_BREAK_EVEN = 0.45  # the share at which a step speaks neither for nor against a path
+_LEAST_SUPPORT, _LONGEST_LAPSE = 0.5, 1.5
+_FAINT_ENDING = 0.2
+_UNSEEN_TOKEN = 0.45
+_PHRASE = 3
+
+
+def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step]]:
+    """Return the records that the steps' weights support, the best supported first.
+
+    Rival prefixes that end in the same phrase split one true step's weight between them. So half
+    of a step's credit is its own weight, which picks the right rival, and half is the phrase's.
+    A token that the embedding did not show, and so is not in `seen`, needs more.
+    """
+    store = memory.store
+    shares = dict(zip(memory.steps, (memory.fit.weights / scale).tolist(), strict=True))
+    errors = dict(zip(memory.steps, (memory.fit.variances.sqrt() / scale).tolist(), strict=True))
+    phrases = {step: store.record(step)[-_PHRASE:] for step in shares}
+    pooled: dict[Record, float] = defaultdict(float)
+    following = defaultdict(list)
+    for step, share in shares.items():
+        pooled[phrases[step]] += share
+        if share > max(_FAINT_ENDING, 2.5 * errors[step]) and step[1] in seen:
+            following[store.ids(step[0])].append(step)
+    rival: dict[int, float] = defaultdict(float)
+    for step, share in shares.items():
+        if share > 3 * errors[step] and step[1] in seen:
+            rival[step[0]] = max(rival[step[0]], min(share, 1) * (share < 1.5))
+    used: Counter[Step | Record] = Counter()
+
+    def credit(step: Step) -> float:
+        own, phrase = shares[step] - used[step], pooled[phrases[step]] - used[phrases[step]]
+        doubt = _UNSEEN_TOKEN * (step[1] not in seen)
+        return (min(max(own, 0), 1) + min(max(phrase, 0), 1)) / 2 - _BREAK_EVEN - doubt
+
+    def support(path: list[Step]) -> float:
+        total = best = 0.0
+        for position, step in enumerate(path):
+            if step in shares:
+                trust = 1 / (1 + (2 * errors[step]) ** 2) * (1 if position else 0.3)
+                total += credit(step) * trust
+            best = max(best, total)
+            outdone = position and shares.get(step, 0) < min(_BREAK_EVEN, rival[step[0]] - 0.5)
+            if outdone or total < best - _LONGEST_LAPSE:
+                return -math.inf  # another path explains this stretch, and so what follows
+        return total
+
+    def path_to(step: Step) -> list[Step]:
+        return [*((a, store.token[b]) for a, b in pairwise(store.paths[step[0]])), step]
+
+    # Taking a path only lowers the others' support, so stale scores are upper bounds.
+    queue = [(-support(path), path) for path in map(path_to, shares)]
+    heapq.heapify(queue)
+    chosen: list[list[Step]] = []
+    while queue and -queue[0][0] > _LEAST_SUPPORT:
+        stale, path = heapq.heappop(queue)
+        if (score := support(path)) < -stale - 1e-9:
+            heapq.heappush(queue, (-score, path))
+            continue
+        # Over several local steps the model learns how records end, which fades their last step.
+        usual = next(iter(Counter(p[-1][1] for p in chosen).most_common(1)), (None,))[0]
+        endings = [s for s in following[store.record(path[-1])] if not used[s]]
+        if path[-1][1] == usual:
+            endings = []
+        chosen.append(path + sorted(endings, key=shares.__getitem__)[-1:])
+        used.update(key for step in chosen[-1] if step in shares for key in (step, phrases[step]))
+        heapq.heappush(queue, (-support(path), path))
+    return chosen

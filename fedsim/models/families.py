@@ -1,0 +1,25 @@
+"""The model families that fedsim knows. A new one is an adapter's file and a line here."""
+
+from fedsim.errors import InputError
+from fedsim.models.adapter import Adapter
+from fedsim.models.bert import BertAdapter
+from fedsim.models.distilbert import DistilBertAdapter
+from fedsim.models.gpt2 import Gpt2Adapter
+from fedsim.models.llama import LlamaAdapter
+
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "gpt2": Gpt2Adapter,
+    "llama": LlamaAdapter,
+    "bert": BertAdapter,
+    "distilbert": DistilBertAdapter,
+}
+
+
+def adapter_for(family: str) -> type[Adapter]:
+    """Return the adapter for a Hugging Face `model_type`."""
+    if family not in _ADAPTERS:
+        raise InputError(
+            f"model.name: '{family}' models are not supported. Use tiny, or a model of type "
+            f"{', '.join(_ADAPTERS)}, such as distilbert/distilgpt2."
+        )
+    return _ADAPTERS[family]
