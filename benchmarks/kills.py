@@ -17,7 +17,7 @@ RESUMED = {
     "strategy": {"name": "fedadam", "eta": 1e-3},
     "model": {"dropout": 0.1},
     "data": {"max_records": 120},
-    "defenses": {"dp_sgd": {"epsilon": 8}, "secure_aggregation": {}},
+    "defenses": {"dp_sgd": {"noise_multiplier": 1}, "secure_aggregation": {}},
     "attacks": ["embedding_tokens"],
 }
 
@@ -59,6 +59,8 @@ def kill_runs(folder: Path, *, engine: str, kills: int) -> None:
     def attempt(out: Path, seconds: float | None = None) -> tuple[float, bool]:
         process = context.Process(target=play, args=(engine, out))
         process.start()
+        while process.is_alive() and not (out / "manifest.json").exists():
+            time.sleep(0.01)  # before that, there is nothing to lose
         start = time.monotonic()
         process.join(seconds)
         alive = process.is_alive()
@@ -73,8 +75,7 @@ def kill_runs(folder: Path, *, engine: str, kills: int) -> None:
             out, moment = Path(scratch), generator.uniform(0, whole)
             if not attempt(out, moment)[1]:
                 continue  # it ended first
-            started = (out / "manifest.json").exists()
-            rounds = len(fedsim.Run(out).server.rounds()[1:]) if started else 0
+            rounds = len(fedsim.Run(out).server.rounds()[1:])
             attempt(out)
             equal = outcome(out) == outcome(folder / "whole")
         same, done = same + equal, done + 1

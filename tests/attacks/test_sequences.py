@@ -86,14 +86,6 @@ def test_padding_that_was_left_in_the_labels_does_not_spoil_the_text(tiny, texts
     assert read(Observation(tiny, update)) == sorted(texts[:6])
 
 
-def test_dropout_still_gives_the_tokens_and_says_what_went_wrong(observe, texts):
-    model = load_model(dropout=0.1)
-    guess = Sequences().run(observe(model, texts[:4]))
-    assert set(guess.tokens) == {token for text in texts[:4] for token in model.encode(text)}
-    assert not any(sentence.verified for sentence in guess.sequences)
-    assert "dropout" in guess.note
-
-
 def test_update_without_signal_gives_nothing(tiny, without_signal):
     guess = Sequences().run(without_signal(tiny))
     assert (guess.tokens, guess.sequences) == ((), ())

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from fedsim import NotApplicable, load_model
+from fedsim.attacks.sequences.inner_tokens import InnerTokens
 from fedsim.attacks.tokens.embedding import EmbeddingTokens
+from fedsim.attacks.tokens.flattened import FlattenedTokens
+from fedsim.attacks.tokens.labels import Labels
 from fedsim.attacks.tokens.last_layer import LastLayerTokens
 from fedsim.scoring.metrics import token_metrics
 
@@ -71,3 +74,26 @@ def test_pretrained_model_gives_its_tokens(attack, tied, part, observe, texts):
     model = load_model("distilbert/distilgpt2", tied=tied)
     guess = attack.run(observe(model, texts[:12]))
     assert token_metrics(tokens(model, texts[:12], part), guess.tokens)["token_f1"] > 0.93
+
+
+def test_flattened_head_gives_the_labels_past_the_rank_limit(observe, texts):
+    model = load_model(tied=False)
+    found = set(FlattenedTokens().run(observe(model, texts)).tokens)
+    truth = {token for text in texts for token in model.encode(text)[1:]}
+    assert len(found & truth) / len(found | truth) > 0.95
+
+
+def test_inner_layers_alone_give_the_tokens(tiny, observe, texts):
+    found = InnerTokens().run(observe(tiny, texts[:4])).tokens
+    assert set(found) == {token for text in texts[:4] for token in tiny.encode(text)}
+
+
+def test_labels_are_counted_and_scored(run_small):
+    run = run_small("model.task=classification", "attacks=labels", "clients.batch_size=16")
+    scores = [score for score in run.scores if score.attack]
+    assert {score.metric for score in scores} == {"label_f1"}
+    assert all(score.value > max(0.85, score.baseline) for score in scores)
+
+
+def test_noise_gives_no_labels(without_signal):
+    assert Labels().run(without_signal(load_model(task="classification"))).labels == ()

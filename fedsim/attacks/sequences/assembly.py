@@ -5,7 +5,7 @@ block's span by less the more of it is right, so changing one position at a time
 records that lie in it.
 """
 
-from collections import Counter
+import random
 from dataclasses import dataclass, field
 
 import torch
@@ -30,7 +30,8 @@ def assemble_records(
     """Return the records, or None if the second block's update shows no span."""
     model, adapter = observation.model, observation.model.adapter
     assert isinstance(adapter, Encoder)
-    if len(adapter.blocks) < 2 or not (span := input_span(observation, 1, "attention_in")):
+    # In the last block only the first token has a gradient.
+    if len(adapter.blocks) < 3 or not (span := input_span(observation, 1, "attention_in")):
         return None
     first, last = model.encode("")
     misfits = pair_misfits(model, token_span, bag)
@@ -78,25 +79,25 @@ class _Search:
 
     def descend(self, options: list[list[int]]) -> tuple[float, tuple[int, ...], bool]:
         """Return the misfit and tokens of a record that no one change improves, and if it fits."""
-        used = Counter(pair for ids in self.found for pair in enumerate(ids))
-        # Start from tokens that no record has taken yet.
-        start = [
-            min(tokens, key=lambda token: used[position, token] + float(torch.rand(())))
+        used = {pair for ids in self.found for pair in enumerate(ids)}
+        # The records found already attract every search, so keep away from them at first.
+        fresh = [
+            [token for token in tokens if (position, token) not in used] or tokens
             for position, tokens in enumerate(options)
         ]
-        record = torch.tensor(start)
+        record = torch.tensor([random.choice(tokens) for tokens in fresh])
         best = chance = float(self._distance(record[None]))
-        changes = torch.tensor([(n, t) for n, tokens in enumerate(options) for t in tokens])
-        for _ in range(_MOST_SWEEPS):
-            before = best
-            for position, tokens in enumerate(options):
-                if len(tokens) > 1:
-                    rivals = record.repeat(len(tokens), 1)
-                    rivals[:, position] = changes[changes[:, 0] == position, 1]
-                    distance, index = self._distance(rivals).min(0)
-                    record, best = rivals[index], float(distance)
-            if best >= before * (1 - 1e-3):
-                break
+        for allowed in (fresh, options) if self.found else (options,):
+            for _ in range(_MOST_SWEEPS):
+                before = best
+                for position, tokens in enumerate(allowed):
+                    if len(tokens) > 1:
+                        rivals = record.repeat(len(tokens), 1)
+                        rivals[:, position] = torch.tensor(tokens)
+                        distance, index = self._distance(rivals).min(0)
+                        record, best = rivals[index], float(distance)
+                if best >= before * (1 - 1e-3):
+                    break
         misfit = float(self.span.misfit(self._states(record[None])).log().mean().exp())
         exact = misfit < self.tolerance or best < _CLEAR_MISFIT * chance
         return best, tuple(record.tolist()), exact

@@ -23,7 +23,7 @@ from fedsim.attacks.budget import OUT_OF_TIME, Budget
 from fedsim.attacks.sequences.bag import longest_record, read_bag
 from fedsim.attacks.sequences.rearranging import move_phrases, swap_two
 from fedsim.guess import Guess, Sentence
-from fedsim.models.loading import load_model
+from fedsim.models.loading import load_model, quiet
 from fedsim.models.model import Example, Model
 
 Objective: TypeAlias = Literal["dlg", "tag", "lamp"]
@@ -125,7 +125,7 @@ class _Problem:
         frame = model.parameter(model.adapter.embedding)[list(model.encode(""))]
         frame = frame.expand(len(embeddings), -1, -1)
         # Only the plain attention kernel has second derivatives.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with quiet(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             inputs = torch.cat([frame[:, :1], embeddings, frame[:, 1:]], dim=1)
             logits = functional_call(model.network, leaves, (), {"inputs_embeds": inputs}).logits
             if model.task == "causal_lm":

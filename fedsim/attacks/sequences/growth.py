@@ -75,6 +75,8 @@ class Grower:
             if position:
                 repeats = tokens == torch.tensor([tree.tokens[node] for node in frontier])[prefix]
                 misfit[repeats] *= _REPEAT_PENALTY
+                if position == 1 and adapter.positions is None:  # its state is exactly the same
+                    misfit[repeats] = torch.inf
             nearest_miss = min([nearest_miss, *misfit[misfit >= tolerance].tolist()])
 
             count = min(int((misfit < tolerance).sum()), self.most - len(tree))

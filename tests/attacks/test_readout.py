@@ -1,0 +1,82 @@
+import dataclasses
+
+import pytest
+import torch
+
+from fedsim import NotApplicable, Observation, load_model
+from fedsim.attacks.sequences.prefix_store import PrefixStore
+from fedsim.attacks.sequences.readout.attack import Readout
+from fedsim.attacks.sequences.readout.fit import Fit
+from fedsim.attacks.sequences.readout.memory import Terms, raw_terms
+from fedsim.attacks.sequences.span_check import SpanCheck
+from fedsim.attacks.sequences.strongest import Sequences
+from fedsim.data.messages import generate_messages
+
+
+def share_read(guess, batch):
+    assert all(sentence.text in batch for sentence in guess.sequences if sentence.verified)
+    return len({sentence.text for sentence in guess.sequences} & set(batch)) / len(batch)
+
+
+def test_steps_add_up_to_the_last_mlps_update(tiny, observe, texts):
+    records = [tiny.encode(text) for text in texts[:3]]
+    store = PrefixStore(tiny, torch.arange(10))
+    keys, values = raw_terms(store, steps := store.steps_of(records))
+    update = observe(tiny, texts[:3], lr=1.0).update["transformer.h.1.mlp.c_proj.weight"]
+    torch.testing.assert_close(keys.T @ values / len(steps), update, atol=1e-6, rtol=1e-3)
+
+
+def test_growing_fit_equals_least_squares():
+    torch.manual_seed(0)
+    keys, values, target = torch.randn(9, 7), torch.randn(9, 5), torch.randn(7, 5)
+    fit = Fit(target, Terms(keys[:4], values[:4]), ridge=0)
+    fit.add_all(Terms(keys[4:], values[4:]))
+    design = (keys[:, :, None] * values[:, None]).flatten(1).T
+    expected = torch.linalg.lstsq(design, target.flatten()[:, None]).solution[:, 0]
+    torch.testing.assert_close(fit.weights, expected, atol=2e-3, rtol=1e-2)
+
+
+def test_it_reads_a_batch_with_more_tokens_than_the_model_is_wide(tiny, observe):
+    texts = [record.text for record in generate_messages(96, seed=2)]
+    seen = observe(tiny, texts)
+    assert share_read(SpanCheck().run(seen), texts) < 0.5
+    guess = Sequences().run(seen)
+    assert share_read(guess, texts) > 0.9
+    assert sum(sentence.verified for sentence in guess.sequences) > 0.8 * len(texts)
+
+
+def test_it_reads_through_dropout(observe, texts):
+    guess = Sequences().run(observe(load_model(dropout=0.1), texts[:6]))
+    assert share_read(guess, texts[:6]) >= 0.5
+    assert "dropout" in guess.note
+
+
+def test_it_needs_only_the_last_mlp(tiny, observe, texts):
+    seen = observe(tiny, texts[:4])
+    last = {name: delta for name, delta in seen.update.items() if ".h.1.mlp" in name}
+    assert share_read(Sequences().run(dataclasses.replace(seen, update=last)), texts[:4]) == 1
+
+
+def test_it_reads_records_between_start_and_end_tokens(tiny, texts):
+    end = tiny.tokenizer.eos_token_id
+    records = {(end, *tiny.encode(text), end) for text in texts[:4]}
+    with torch.enable_grad():
+        loss = sum(tiny.network(x, labels=x).loss for x in (torch.tensor([r]) for r in records))
+        names, parameters = zip(*tiny.network.named_parameters(), strict=True)
+        update = {k: -g for k, g in zip(names, torch.autograd.grad(loss, parameters), strict=True)}
+    assert {s.ids for s in Readout().run(Observation(tiny, update)).sequences} == records
+
+
+def test_when_time_is_up_it_says_so(tiny, observe, texts):
+    guess = Readout(seconds=1e-3).run(observe(tiny, texts[:4]))
+    assert guess.tokens
+    assert "time ran out" in guess.note
+
+
+def test_update_without_signal_gives_nothing(tiny, without_signal):
+    assert Readout().run(without_signal(tiny)).sequences == ()
+
+
+def test_classifier_is_a_reason_and_not_a_score(observe, texts):
+    with pytest.raises(NotApplicable, match="classifier"):
+        Readout().run(observe(load_model(task="classification"), texts[:2]))
