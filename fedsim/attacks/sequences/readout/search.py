@@ -181,7 +181,7 @@ class Search:
     ) -> Tensor:
         """Pick candidates one by one, each time taking out of the rest what the pick explains."""
         matches, energy, prior = matches.clone(), gram.diagonal().clone(), prior.clone()
-        basis, left, chosen = torch.empty_like(gram), room.tolist(), []
+        basis, left, chosen = torch.empty_like(gram), room.tolist(), list[int]()
         while True:
             refused = self._evidence(matches, energy, least) + prior <= 0
             refused |= (matches <= least * self.scale * energy / 2) | (
