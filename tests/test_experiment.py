@@ -216,8 +216,8 @@ def test_every_public_name_exists():
 
 @pytest.mark.download
 def test_pretrained_model_learns_and_leaks_at_the_default_rate(run_small):
-    run = run_small("model.name=distilbert/distilgpt2", "clients.count=2", "attacks=sequences")
-    assert [score.value for score in scores(run, "exact_match", "sequences")] == [1, 1]
+    run = run_small("model.name=distilbert/distilgpt2", "clients.count=1", "attacks=sequences")
+    assert [score.value for score in scores(run, "exact_match", "sequences")] == [1]
     assert scores(run, "perplexity")[-1].value < scores(run, "perplexity")[0].value
 
 

@@ -33,8 +33,8 @@ def test_help_imports_no_torch():
 def test_demo_tells_the_whole_story_about_the_users_sentence(fedsim, tmp_path):
     status, out, _ = fedsim("demo", "--text", "I [bold]hate\x1b[2J Mondays", "--out", "demo")
     assert status == 0
-    # Trained on in all three acts, and read in two.
-    assert out.count("I [bold]hate\\x1b[2J Mondays") == 5
+    # Trained on in all three acts, and read in two, where it is also shown as it is read.
+    assert out.count("I [bold]hate\\x1b[2J Mondays") == 7
     assert out.count("read 72 of 72") == 2
     assert "no better than a blind guess" in out
     runs = [Run(path.parent) for path in (tmp_path / "demo").glob("*/manifest.json")]

@@ -72,7 +72,7 @@ def test_failed_or_inapplicable_attack_is_never_called_privacy(run_small):
 
 
 def test_tokens_alone_are_a_partial_leak(run_small):
-    assert verdict(run_small("attacks=sequences", "model.dropout=0.1"))[0] == "partial"
+    assert verdict(run_small("attacks=embedding_tokens"))[0] == "partial"
 
 
 def test_comparison_tells_runs_apart_and_needs_no_private_folder(leak_run, dp_run, tmp_path):
