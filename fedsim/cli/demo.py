@@ -28,7 +28,7 @@ _HELD_OUT = 48
 
 def demo(
     model: Annotated[
-        str, typer.Option(help="tiny, a folder, or a GPT-2 model on the Hugging Face hub.")
+        str, typer.Option(help="tiny, a folder, or a GPT-2 or Llama model on the Hugging Face hub.")
     ] = "tiny",
     text: Annotated[
         list[str] | None, typer.Option(help="Your own sentence, for client 0 to train on.")
