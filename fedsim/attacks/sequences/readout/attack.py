@@ -1,6 +1,7 @@
 """The `readout` attack."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -10,6 +11,7 @@ from fedsim.attacks.base import Attack, NotApplicable, Observation
 from fedsim.attacks.budget import OUT_OF_TIME, Budget
 from fedsim.attacks.layers import layer_update, next_token_model
 from fedsim.attacks.sequences.bag import Bag, longest_record, read_bag
+from fedsim.attacks.sequences.readout.drift import surrogate
 from fedsim.attacks.sequences.readout.reader import Reader
 from fedsim.attacks.sequences.readout.verifying import verified
 from fedsim.attacks.sequences.rearranging import Record
@@ -49,8 +51,8 @@ class Readout(Attack):
 
         longest = min(longest_record(observation) or self.max_tokens, model.max_length)
         head = observation.update.get(adapter.head)
-        reader = Reader(model, layer.update, bag, head, longest=longest)
-        reader.assume(known)
+        start = partial(Reader, update=layer.update, bag=bag, head=head, longest=longest)
+        reader, placed = start(model, known=known), False
         for _ in range(self.passes):
             if (
                 reader.unexplained < _EXPLAINED
@@ -59,6 +61,10 @@ class Readout(Attack):
             ):
                 break
             before = sorted(reader.records)
+            if before and not placed:
+                placed = True
+                if moved := surrogate(model, observation.update, reader.memory, reader.records):
+                    reader = start(moved, known=before)
             reader.improve(budget)
             budget.report(f"{len(reader.paths)} sentences, {reader.unexplained:.2%} unexplained")
             if sorted(reader.records) == before and (reader.stalls or not reader.scale):

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from itertools import pairwise
 
 from fedsim.attacks.sequences.prefix_store import Step
@@ -12,7 +12,7 @@ from fedsim.attacks.sequences.rearranging import Record
 
 _BREAK_EVEN = 0.45  # the share at which a step speaks neither for nor against a path
 _LEAST_SUPPORT, _LONGEST_LAPSE = 0.5, 1.5
-_FAINT_ENDING = 0.2
+_FAINT_ENDING, _FAINT_USUAL_ENDING = 0.2, 0.05
 _UNSEEN_TOKEN = 0.45
 _PHRASE = 3
 
@@ -29,11 +29,8 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
     errors = dict(zip(memory.steps, (memory.fit.variances.sqrt() / scale).tolist(), strict=True))
     phrases = {step: store.record(step)[-_PHRASE:] for step in shares}
     pooled: dict[Record, float] = defaultdict(float)
-    following = defaultdict(list)
     for step, share in shares.items():
         pooled[phrases[step]] += share
-        if share > max(_FAINT_ENDING, 2.5 * errors[step]) and step[1] in seen:
-            following[store.ids(step[0])].append(step)
     rival: dict[int, float] = defaultdict(float)
     for step, share in shares.items():
         if share > 3 * errors[step] and step[1] in seen:
@@ -69,12 +66,24 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
         if (score := support(path)) < -stale - 1e-9:
             heapq.heappush(queue, (-score, path))
             continue
-        # Over several local steps the model learns how records end, which fades their last step.
-        usual = next(iter(Counter(p[-1][1] for p in chosen).most_common(1)), (None,))[0]
-        endings = [s for s in following[store.record(path[-1])] if not used[s]]
-        if path[-1][1] == usual:
-            endings = []
-        chosen.append(path + sorted(endings, key=shares.__getitem__)[-1:])
-        used.update(key for step in chosen[-1] if step in shares for key in (step, phrases[step]))
+        chosen.append(path)
+        used.update(key for step in path if step in shares for key in (step, phrases[step]))
         heapq.heappush(queue, (-support(path), path))
+
+    # The model learns quickly how records end, which distorts the weight of their last step.
+    usual = usual_ending(path[-1][1] for path in chosen)
+    following = defaultdict(list)
+    for step, share in shares.items():
+        least = _FAINT_USUAL_ENDING if step[1] == usual else _FAINT_ENDING
+        if share > max(least, 2.5 * errors[step]) and step[1] in seen and not used[step]:
+            following[store.ids(step[0])].append(step)
+    for path in chosen:
+        if path[-1][1] != usual and (endings := following.pop(store.record(path[-1]), None)):
+            path.append(max(endings, key=lambda step: (step[1] == usual, shares[step])))
     return chosen
+
+
+def usual_ending(last_tokens: Iterable[int]) -> int | None:
+    """Return the commonest of the records' last tokens, if over a quarter end with it."""
+    counts = Counter(last_tokens)
+    return next((t for t, count in counts.most_common(1) if count > counts.total() / 4), None)

@@ -1,6 +1,6 @@
 """Pass after pass over the memory, each in coordinates that suit what is still unexplained."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -17,7 +17,7 @@ from fedsim.attacks.sequences.readout.lookup import Memory
 from fedsim.attacks.sequences.readout.memory import Terms, Whitening, raw_terms
 from fedsim.attacks.sequences.readout.openings import Openings
 from fedsim.attacks.sequences.readout.paths import choose_paths
-from fedsim.attacks.sequences.readout.repairs import repairs
+from fedsim.attacks.sequences.readout.repairs import ended, repairs
 from fedsim.attacks.sequences.rearranging import Record
 from fedsim.models.model import Model
 
@@ -41,7 +41,14 @@ class Reader:
     """
 
     def __init__(
-        self, model: Model, update: Tensor, bag: Bag, head: Tensor | None, *, longest: int
+        self,
+        model: Model,
+        update: Tensor,
+        bag: Bag,
+        head: Tensor | None,
+        *,
+        longest: int,
+        known: Sequence[Record],
     ) -> None:
         """
         Args:
@@ -50,6 +57,7 @@ class Reader:
             bag: The tokens to build from.
             head: The head's update, if it was trained.
             longest: The most tokens in a record.
+            known: Records to start from.
         """
         self._tokens, self._seen, self._longest = bag.possible, set(bag.used.tolist()), longest
         self._update = update / update.abs().max()
@@ -62,14 +70,14 @@ class Reader:
         self.paths: list[list[Step]] = []
         self.scale, self.unexplained, self.stalls, self._passes = 0.0, 1.0, 0, 0
         self._fit([], self._yardstick)
+        self._assume(known)
 
     @property
     def records(self) -> list[Record]:
         """The tokens of `paths`."""
         return [self._store.record(path[-1]) for path in self.paths]
 
-    def assume(self, records: Sequence[Record]) -> None:
-        """Start from records that another method found."""
+    def _assume(self, records: Sequence[Record]) -> None:
         allowed = set(self._tokens.tolist())
         if steps := self._store.steps_of([r for r in records if allowed.issuperset(r)]):
             self.memory.add(steps)
@@ -101,6 +109,7 @@ class Reader:
             self._settle()
             self._sweep([], search.FIRST_PASS, budget)
         if self.paths:
+            self._offer(ended(self.records))
             self._settle()
 
     def _sweep(self, openings: list[Step], caution: search.Caution, budget: Budget) -> None:
@@ -113,8 +122,10 @@ class Reader:
         self.paths = choose_paths(self.memory, self.scale, self._seen)
         taken = {step for path in self.paths for step in path}
         loose = [self._store.record(step) for step in self._strong() if step not in taken]
-        offers = repairs(self._store, self.records, loose, self._openings.certain)
-        self.memory.add(self._store.steps_of([r for r in offers if len(r) <= self._longest]))
+        self._offer(repairs(self._store, self.records, loose, self._openings.certain))
+
+    def _offer(self, records: Iterable[Record]) -> None:
+        self.memory.add(self._store.steps_of([r for r in records if len(r) <= self._longest]))
 
     def _strong(self) -> list[Step]:
         strong = (self.memory.fit.weights > _STRONG * self.scale).tolist()

@@ -4,7 +4,6 @@ A search from left to right cannot mend these one step at a time, because the wr
 taken the weight of everything that follows. Offered whole, the right one takes it back.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fedsim.attacks.sequences.prefix_store import PrefixStore
 from fedsim.attacks.sequences.prefix_tree import ROOT
+from fedsim.attacks.sequences.readout.paths import usual_ending
 from fedsim.attacks.sequences.rearranging import Record
 
 _TRIES_PER_WORD, _MOST_WORDS = 2, 12
@@ -31,17 +31,16 @@ def repairs(
     if not records:
         return []
     return [
-        *_ended(records),
+        *ended(records),
         *_spliced(records, loose),
         *_without_stutter(records),
         *_restarted(store, records, first_words),
     ]
 
 
-def _ended(records: Sequence[Record]) -> Iterator[Record]:
+def ended(records: Sequence[Record]) -> Iterator[Record]:
     """End with the token with which most records end."""
-    ((usual, count),) = Counter(record[-1] for record in records).most_common(1)
-    if count > len(records) / 4:
+    if (usual := usual_ending(record[-1] for record in records)) is not None:
         for record in (record for record in records if record[-1] != usual):
             yield from ((*record, usual), (*record[:-1], usual))
 
