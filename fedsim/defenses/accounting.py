@@ -1,6 +1,6 @@
-"""Privacy accounting for DP-SGD, on Opacus's accountants.
+"""Privacy accounting for subsampled Gaussian noise, on Opacus's accountants.
 
-Neighboring data sets differ by adding or removing one record. The PRV accountant (Gopi et al.,
+Neighboring data sets differ by adding or removing one record, or one client. The PRV accountant (Gopi et al.,
 2021) is nearly tight, but its grid outgrows memory at very large ε. There the Rényi bound
 (Mironov et al., 2019) stands alone. Both are upper bounds, so the smaller is reported.
 """
@@ -27,27 +27,43 @@ _MOST_GRID_POINTS = 4e6
 _NOISE_RANGE = (1e-4, 1e4)
 
 
-def guarantee(charges: Iterable[Charge], *, delta: float) -> Guarantee:
-    """Return the ε at `delta` of all the charges together."""
+def guarantee(charges: Iterable[Charge], *, delta: float, discrete: bool = False) -> Guarantee:
+    """Return the ε at `delta` of all the charges together.
+
+    For `discrete` Gaussian noise, only the Rényi bound is proven.
+    """
     steps: Counter[tuple[float, float]] = Counter()
     for charge in charges:
         steps[charge.noise_multiplier, charge.sample_rate] += charge.steps
-    return _compose(tuple((*key, count) for key, count in sorted(steps.items()) if count), delta)
+    history = tuple((*key, count) for key, count in sorted(steps.items()) if count)
+    return _compose(history, delta, discrete)
+
+
+def least_epsilon(charge: Charge, *, delta: float) -> float:
+    """Return an ε that the charge certainly reaches, where `guarantee` gives one that it keeps."""
+    # More noise leaks less, so a figure that the accountant can resolve is still a lower bound.
+    for doubling in range(40):
+        history = ((charge.noise_multiplier * 2 ** (doubling / 2), charge.sample_rate, charge.steps),)
+        if (bounds := _prv(history, delta, _renyi(history, delta))) is not None:
+            return max(bounds[0], 0.0)
+    return 0.0
 
 
 @cache
-def calibrate_noise(*, epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+def calibrate_noise(
+    *, epsilon: float, delta: float, sample_rate: float, steps: int, discrete: bool = False
+) -> float:
     """Return a noise multiplier, within 0.5% of the least, that keeps `steps` within `epsilon`."""
 
     def excess(log_noise: float, *, tight: bool = True) -> float:
         history = ((math.exp(log_noise), sample_rate, steps),)
-        return (_compose(history, delta).epsilon if tight else _renyi(history, delta)) - epsilon
+        return _compose(history, delta, discrete or not tight).epsilon - epsilon
 
     low, high = map(math.log, _NOISE_RANGE)
     if excess(low, tight=False) < 0 or excess(high, tight=False) > 0:
         raise InputError(
-            f"defenses.dp_sgd.epsilon: no noise multiplier from {_NOISE_RANGE[0]:g} to "
-            f"{_NOISE_RANGE[1]:g} gives ε = {epsilon:g}. Choose a more moderate ε."
+            f"defenses: no noise multiplier from {_NOISE_RANGE[0]:g} to "
+            f"{_NOISE_RANGE[1]:g} gives ε = {epsilon:g}. Choose a more moderate epsilon."
         )
     # The cheap Rényi bound brackets the answer from above.
     high = brentq(lambda x: excess(x, tight=False), low, high, xtol=1e-3) + 2e-3
@@ -61,13 +77,13 @@ def calibrate_noise(*, epsilon: float, delta: float, sample_rate: float, steps: 
 
 
 @cache
-def _compose(history: _History, delta: float) -> Guarantee:
+def _compose(history: _History, delta: float, only_renyi: bool) -> Guarantee:
     if not history:
         return Guarantee(epsilon=0.0, delta=delta, accountant="PRV")
     loose = _renyi(history, delta)
-    tight = _prv(history, delta, loose) if loose < _LARGEST_PRV_EPSILON else math.inf
-    if tight <= loose:
-        return Guarantee(epsilon=max(tight, 0.0), delta=delta, accountant="PRV")
+    bounds = None if only_renyi else _prv(history, delta, loose)
+    if bounds and bounds[1] <= loose:
+        return Guarantee(epsilon=max(bounds[1], 0.0), delta=delta, accountant="PRV")
     return Guarantee(epsilon=loose, delta=delta, accountant="RDP")
 
 
@@ -89,8 +105,13 @@ def _renyi_step(noise: float, rate: float, order: float) -> float:
     return float(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])[0])
 
 
-def _prv(history: _History, delta: float, loose: float) -> float:
-    """Follow Opacus's `PRVAccountant`, which spends most of its time on trying every order."""
+def _prv(history: _History, delta: float, loose: float) -> tuple[float, float] | None:
+    """Return a lower and an upper bound on ε, if they can be resolved.
+
+    This follows Opacus's `PRVAccountant`, which spends most of its time on trying every order.
+    """
+    if loose >= _LARGEST_PRV_EPSILON:
+        return None
     steps = [count for *_, count in history]
     delta_error = delta / 1000
     # The domain and the mesh of Gopi et al., Remark 5.6.
@@ -100,7 +121,7 @@ def _prv(history: _History, delta: float, loose: float) -> float:
     # The allowed error is added to ε, so a coarser mesh still gives a bound.
     error = max(0.001 * loose, 0.002, 2 * reach * spread / _MOST_GRID_POINTS)
     if error > min(loose, 1):
-        return math.inf
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):  # log(0) at a sample rate of 1
             domain = prv.Domain.create_aligned(-reach, reach, error / spread)
@@ -109,7 +130,7 @@ def _prv(history: _History, delta: float, loose: float) -> float:
                 prv.TruncatedPrivacyRandomVariable(x, domain.t_min, domain.t_max) for x in losses
             )
             composed = prv.compose_heterogeneous([prv.discretize(x, domain) for x in cut], steps)
-            _, _, epsilon = composed.compute_epsilon(delta, delta_error, error)
+            lower, _, upper = composed.compute_epsilon(delta, delta_error, error)
     except (ValueError, RuntimeError):  # δ below what floats resolve, or a failed discretization
-        return math.inf
-    return float(epsilon) if math.isfinite(epsilon) else math.inf
+        return None
+    return (float(lower), float(upper)) if math.isfinite(upper) else None

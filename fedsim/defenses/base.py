@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedsim.config import PublicConfig, Settings
 
@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 
 
 class Defense(Settings):
-    """A local trainer, an update transform or an aggregation protocol. Fields are its options."""
+    """Acts on training, on the update or on aggregation. Its fields are its options."""
 
     def check(self, config: PublicConfig) -> None:
         """Raise `InputError` if the defense cannot work with these settings."""
+
+    def check_update(self, config: PublicConfig, *, values: int) -> None:
+        """Raise `InputError` if it cannot handle updates of this size."""
 
     def claim(self, config: PublicConfig) -> str:
         """Return what it guarantees and on what assumptions, for the report."""
@@ -35,6 +38,13 @@ class LocalTrainer(Defense):
     @abstractmethod
     def train(self, job: Job) -> Trained:
         """Train `job.model` in place for one round."""
+
+
+class Freezer(Defense):
+    """Keeps parameters out of training, and so out of the update."""
+
+    frozen: ClassVar[tuple[str, ...]]
+    """Entries to add to `clients.frozen`."""
 
 
 class UpdateTransform(Defense):

@@ -1,11 +1,11 @@
 """The randomness on which a DP guarantee rests: who is sampled, and the noise."""
 
+import math
 import os
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from fedsim.defenses.masking.primitives import Keystream
 
@@ -46,6 +46,8 @@ class Cryptographic:
         return (bits + 0.5) * 2.0**-52
 
     def normal(self, count: int) -> NDArray[np.float32]:
+        from scipy.special import ndtri  # a client's masking stages need not wait for it
+
         values = np.empty(count, np.float32)
         for start in range(0, count, _CHUNK):
             part = values[start : start + _CHUNK]
@@ -53,3 +55,19 @@ class Cryptographic:
             # mode, add four.
             part[:] = ndtri(self.uniform(4 * len(part))).reshape(4, -1).sum(0) / 2
         return values
+
+
+def discrete_gaussian(draws: Randomness, sigma: float, count: int) -> NDArray[np.float64]:
+    """Return integers k with chances in proportion to exp(−k² / 2σ²).
+
+    They are drawn by rejection from a discrete Laplace (Canonne, Kamath and Steinke, 2020).
+    """
+    values, done, spread = np.empty(count), 0, math.floor(sigma) + 1
+    while done < count:
+        up, down, coin = 1 - draws.uniform(3 * min(count - done, _CHUNK)).reshape(3, -1)
+        laplace = np.floor(-spread * np.log(up)) - np.floor(-spread * np.log(down))
+        chance = np.exp(-((np.abs(laplace) - sigma**2 / spread) ** 2) / (2 * sigma**2))
+        kept = laplace[coin <= chance]
+        values[done : done + len(kept)] = kept
+        done += len(kept)
+    return values

@@ -50,7 +50,7 @@ def train(model, batch, defense, *, history=(), seed=0, **settings):
     ids=str,
 )
 def test_clipped_sum_equals_a_loop_over_examples(options, frozen, texts, monkeypatch):
-    monkeypatch.setattr(clipping, "_VALUES_AT_ONCE", 20_000_000)  # more than one pass
+    monkeypatch.setattr(clipping, "_EXAMPLES_AT_ONCE", 4)  # more than one pass
     model = load_model(**options)
     trainable = model.trainable(frozen)
     for name, parameter in model.network.named_parameters():

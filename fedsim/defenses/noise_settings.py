@@ -1,0 +1,48 @@
+"""How a config asks for differential privacy."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from fedsim.config import Settings
+from fedsim.defenses.randomness import Cryptographic, Randomness, Seeded
+
+_DEFAULT_EPSILON = 8.0
+
+
+class NoiseSettings(Settings):
+    """The options that every differentially private defense has."""
+
+    epsilon: PositiveFloat | None = None
+    """The budget for the whole run; 8 if `noise_multiplier` is unset too."""
+    noise_multiplier: PositiveFloat | None = None
+    """The noise's standard deviation over `clip`, in place of `epsilon`."""
+    delta: float = Field(1e-5, gt=0, lt=1)
+    """The δ at which ε is given."""
+    noise: Literal["seeded", "cryptographic"] = "seeded"
+    """`seeded` repeats with the seed; `cryptographic` is unpredictable."""
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        if self.epsilon is not None and self.noise_multiplier is not None:
+            raise ValueError("'epsilon' and 'noise_multiplier' both set the noise; set one to null")
+        return self
+
+    @property
+    def budget(self) -> float | None:
+        """The ε that must not be passed, unless the noise is given instead."""
+        return None if self.noise_multiplier else self.epsilon or _DEFAULT_EPSILON
+
+    @property
+    def noise_caveat(self) -> str:
+        """What the guarantee assumes of the randomness."""
+        if self.noise == "cryptographic":
+            return "Its random draws come from a cryptographic generator."
+        return (
+            "Its random draws are seeded, so ε holds only against someone who cannot guess the "
+            "seed. Real use needs noise: cryptographic."
+        )
+
+    def randomness(self, seed: int) -> Randomness:
+        """Return the source of draws. A cryptographic one ignores `seed`."""
+        return Cryptographic() if self.noise == "cryptographic" else Seeded(seed)
