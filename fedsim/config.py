@@ -67,6 +67,8 @@ class DataConfig(Settings):
     """Use a random sample of this many records. Unset: a whole file, or 600 messages."""
     dirichlet: PositiveFloat | None = None
     """Split with label skew of this concentration; smaller is more skewed. Unset: evenly."""
+    flip_labels: bool = False
+    """Give every record the next class's label, so that what the model knew cannot help it."""
     held_out: float = Field(0.1, gt=0, lt=1)
     """Share of records that no client gets, for utility and baselines."""
     max_held_out: PositiveInt = 128
@@ -222,6 +224,8 @@ class Config(PublicConfig):
     data: DataConfig = DataConfig()
     faults: FaultsConfig = FaultsConfig()
     remote: RemoteConfig = RemoteConfig()
+    reference: bool | dict[str, Any] = True
+    """Under DP, also train without it. Or settings to change for that: `{clients.lr: 0.03}`."""
 
     def public(self) -> PublicConfig:
         """Return what the server may know."""

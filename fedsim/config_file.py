@@ -47,31 +47,42 @@ def load_config(
         source: A YAML file, or the same keys as a mapping.
         overrides: Settings such as `clients.lr=0.01`, applied in order.
     """
-    if isinstance(source, Mapping):
-        values = copy.deepcopy(dict(source))
-    else:
-        values = _read(Path(source))
-        _anchor_paths(values, Path(source).parent)
-    apply_overrides(values, overrides)
-    _anchor_paths(values, Path())
+    values = apply_overrides(read_values(source), overrides)
+    if "sweep" in values:
+        origin = "" if isinstance(source, Mapping) else f"{source}: "
+        raise InputError(f"{origin}sweep: this config is a grid of runs. Use fedsim sweep.")
+    anchor_paths(values, Path())
     try:
         return validate(Config, values)
     except InputError as error:
         raise error if isinstance(source, Mapping) else error.within(source) from None
 
 
+def read_values(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's keys as they were written, with a file's paths made absolute."""
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source))
+    values = _read(Path(source))
+    anchor_paths(values, Path(source).parent)
+    return values
+
+
+def set_key(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a `dotted.key` in `values`."""
+    *sections, leaf = key.split(".")
+    for name in sections:
+        values[name] = _as_section(name, values.get(name))
+        values = values[name]
+    values[leaf] = copy.deepcopy(value)
+
+
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """Set each `dotted.key=value` in `values`, and return it. Values are YAML."""
     for override in overrides:
         key, equals, text = override.partition("=")
-        *sections, leaf = path = key.strip().split(".")
-        if not equals or not all(path):
+        if not equals or not all(key.strip().split(".")):
             raise InputError(f"--set {override}: write it as key=value, such as clients.lr=0.01.")
-        section = values
-        for name in sections:
-            section[name] = _as_section(name, section.get(name))
-            section = section[name]
-        section[leaf] = _parse(text, f"--set {override}")
+        set_key(values, key.strip(), _parse(text, f"--set {override}"))
     return values
 
 
@@ -110,7 +121,7 @@ def _parse(content: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}: not readable as YAML in UTF-8 ({cause}).") from None
 
 
-def _anchor_paths(values: dict[str, Any], base: Path) -> None:
+def anchor_paths(values: dict[str, Any], base: Path) -> None:
     """Make paths absolute, so that they mean the same in every process."""
 
     def anchored(choice: Any) -> Any:

@@ -12,6 +12,7 @@ from fedsim.launching import federate
 from fedsim.models.loading import quiet
 from fedsim.opening import open_run
 from fedsim.preflight import Plan, prepare
+from fedsim.reference import reference_config, train_reference
 from fedsim.report.page import write_report
 from fedsim.runs.folder import Run
 from fedsim.runs.places import claimed, fresh_path, latest_path, require_unused
@@ -49,6 +50,7 @@ def run(
         require_unused(path)
     try:
         plan = prepare(settings)
+        twin = reference_config(plan)
     except InputError as error:
         if isinstance(config, Mapping):
             raise
@@ -58,7 +60,7 @@ def run(
     with claimed(path, resume=resume):
         folder = open_run(plan, path)
         if folder.manifest.status != "completed":
-            _complete(plan, folder, on_round)
+            _complete(plan, twin, folder, on_round)
         folder.checkpoints.clear()
         for client in range(plan.config.clients.count):
             folder.private.ledger(client).discard_updates()
@@ -66,7 +68,9 @@ def run(
     return folder
 
 
-def _complete(plan: Plan, folder: Run, on_round: Callable[[Run, int], None] | None) -> None:
+def _complete(
+    plan: Plan, twin: Config | None, folder: Run, on_round: Callable[[Run, int], None] | None
+) -> None:
     def catch_up() -> None:
         for number in score_new_rounds(folder):
             if on_round:
@@ -79,6 +83,8 @@ def _complete(plan: Plan, folder: Run, on_round: Callable[[Run, int], None] | No
         plan.model.set_weights(folder.checkpoints.read(plan.config.rounds).weights)
         with quiet():
             plan.model.save(folder.path / "model")
+        if twin:
+            folder.private.write_reference(train_reference(twin, folder.manifest))
     except (Exception, KeyboardInterrupt) as error:
         folder.mark("failed", error=str(error) or "It was interrupted.")
         write_report([folder], folder.report)

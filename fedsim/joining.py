@@ -82,7 +82,7 @@ def _prepare(folder: Path, invitation: Invitation, data: Mapping[str, Any]) -> N
         earlier = handover.ClientSetup(
             config=config,
             examples=examples,
-            weight=1 if defenses.trainer else len(examples),
+            weight=defenses.weight(len(examples)),
             seed=seed,
             protocol=defenses.protocol_name,
             threads=torch.get_num_threads(),
@@ -93,7 +93,7 @@ def _prepare(folder: Path, invitation: Invitation, data: Mapping[str, Any]) -> N
     _log.info("You are client %d, with %s.", invitation.client, held)
     for name, claim in defenses.claims.items():
         _log.info("%s: %s", defense_title(name), claim)
-    if not defenses.trainer:
+    if not (defenses.trainer or (defenses.protocol and defenses.protocol.clients_add_noise)):
         _log.warning("This run has no DP-SGD: expect the server to read your text.")
 
 

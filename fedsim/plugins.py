@@ -34,6 +34,13 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "defenses": {
         "dp_sgd": "fedsim.defenses.dp_sgd:DpSgd",
         "secure_aggregation": "fedsim.federation.secure.plugin:SecureAggregation",
+        "dp_fedavg": "fedsim.federation.client_dp.central:DpFedAvg",
+        "distributed_dp": "fedsim.federation.client_dp.distributed:DistributedDp",
+        "homomorphic": "fedsim.federation.encrypted.plugin:Homomorphic",
+        "top_k": "fedsim.defenses.heuristics:TopK",
+        "quantize": "fedsim.defenses.heuristics:Quantize",
+        "gaussian_noise": "fedsim.defenses.heuristics:GaussianNoise",
+        "frozen_embeddings": "fedsim.defenses.heuristics:FrozenEmbeddings",
     },
     "strategies": {
         "fedavg": "fedsim.strategies.streaming:StreamingFedAvg",

@@ -10,6 +10,7 @@ from fedsim.errors import InputError
 from fedsim.federation.defenses import Defenses, choose_defenses
 from fedsim.federation.engines.checks import check_engine
 from fedsim.federation.engines.containers import client_count
+from fedsim.federation.protocol import AggregationProtocol
 from fedsim.federation.remote.invitation import for_other_machines
 from fedsim.models.loading import load_model, pick_device
 from fedsim.models.model import Model
@@ -28,8 +29,8 @@ class Plan:
     defenses: Defenses
 
     def client_weight(self, client: int) -> int:
-        """Its public weight in the mean: its record count, which a private trainer withholds."""
-        return 1 if self.defenses.trainer else len(self.dataset.shards[client].examples)
+        """Its public weight in the mean."""
+        return self.defenses.weight(len(self.dataset.shards[client].examples))
 
     def client_seed(self, client: int) -> int:
         """Its secret seed."""
@@ -45,6 +46,8 @@ def prepare(config: Config) -> Plan:
     """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
     if config.engine == "remote":
         config = for_other_machines(config)
+        if config.data.flip_labels:
+            raise InputError("data.flip_labels: cannot reach records on other machines. Remove it.")
     pick_device(config.device)
     choose_attacks(config.attacks)
     strategy = build_strategy(config.strategy)
@@ -56,21 +59,27 @@ def prepare(config: Config) -> Plan:
     defenses = choose_defenses(config.public())
     if defenses.protocol and not works_on_sum(type(strategy)):
         raise InputError(
-            f"strategy: {type(strategy).__name__} needs each client's update, and secure "
-            "aggregation gives only their mean. Use fedavg, fedavgm, fedadam, fedadagrad or "
-            "fedyogi, or drop the defense. A strategy that needs only the mean can say so "
-            "with works_on_sum = True."
+            f"strategy: {type(strategy).__name__} needs each client's update, and "
+            f"{defenses.protocol_name} gives only their mean. Use fedavg, fedavgm, fedadam, "
+            "fedadagrad or fedyogi, or drop the defense. A strategy that needs only the mean can "
+            "say so with works_on_sum = True."
         )
-    if not defenses.protocol and any(d.stage != "upload" for d in config.faults.dropouts):
+    stages = (defenses.protocol or AggregationProtocol).stages
+    if unknown := [d.stage for d in config.faults.dropouts if d.stage not in stages]:
         raise InputError(
-            "faults.dropouts: without secure aggregation, a round has only the upload stage. "
-            "Remove 'stage', or add the defense."
+            f"faults.dropouts: with these defenses a round has no {unknown[0]} stage, only "
+            f"{', '.join(stages)}. Change 'stage', or add secure aggregation."
         )
+    frozen = tuple(dict.fromkeys(config.clients.frozen + defenses.frozen))
+    clients = config.clients.model_copy(update={"frozen": frozen})
+    config = config.model_copy(update={"clients": clients})
 
     server_seed = derive_seed(config.seed, "server")
     labels = label_names(config, records)
     model = load_model(**dict(config.model), labels=labels, seed=derive_seed(server_seed, "head"))
-    model.trainable(config.clients.frozen)
+    values = sum(p.numel() for p in model.trainable(config.clients.frozen).values())
+    for defense in defenses.by_key.values():
+        defense.check_update(config.public(), values=values)
     dataset = share_out(config, records, model)
     if defenses.trainer:
         for size in {len(shard.examples) for shard in dataset.shards}:

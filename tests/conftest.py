@@ -19,6 +19,7 @@ SMALL = {
     "data": {"max_records": 60},
     "clients": {"batch_size": 4},
     "attacks": [],
+    "reference": False,
     "eavesdrop": {"keep": "none"},
 }
 
@@ -103,7 +104,7 @@ def secure_run(run_small):
 
 @pytest.fixture(scope="session")
 def dp_run(run_small):
-    return run_small("rounds=2", "attacks=sequences", "defenses.dp_sgd.epsilon=8")
+    return run_small("rounds=2", "attacks=sequences", "defenses.dp_sgd.epsilon=8", "reference=true")
 
 
 @pytest.fixture

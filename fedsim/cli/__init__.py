@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedsim.cli import attack, compose, demo, epsilon, join, listing, report, run
+from fedsim.cli import attack, audit, compose, demo, epsilon, join, listing, report, run, sweep
 from fedsim.errors import InputError, RunError
 from fedsim.text import printable
 
@@ -18,9 +18,11 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(run.run)
+app.command()(sweep.sweep)
 app.command()(attack.attack)
 app.command()(report.report)
 app.command()(epsilon.epsilon)
+app.command()(audit.audit)
 app.command()(compose.compose)
 app.command()(join.join)
 app.command("list")(listing.list_plugins)

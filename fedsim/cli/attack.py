@@ -63,6 +63,7 @@ def _attack_run(
     folder: Path, choice: dict[str, Any], server_round: int | None, *, as_json: bool
 ) -> None:
     from fedsim.cli import terminal
+    from fedsim.report import formats
     from fedsim.report.sentences import pairs
     from fedsim.report.summary import leaks
     from fedsim.runs.folder import Run
@@ -81,7 +82,7 @@ def _attack_run(
         print(json.dumps(_as_json(done) | {"targets": each}))
         return
     for finding in findings:
-        whose = "the sum" if finding.target == "sum" else f"client {finding.target}"
+        whose = formats.target(finding.target)
         terminal.say(f"Round {finding.round}, {whose}{' (masked)' * finding.masked}", "bold")
         with run.reading():
             scores = score_finding(run, finding)

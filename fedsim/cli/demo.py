@@ -62,6 +62,7 @@ def demo(
             "clients": {"count": clients},
             "data": data,
             "defenses": defenses,
+            "reference": False,  # the first act is that run
             "attacks": ["embedding_tokens", "sequences"],
         }
         progress = terminal.Progress(brief=True)

@@ -5,15 +5,12 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.options import Out
+from fedsim.cli.options import Out, Overrides
 
 
 def run(
     config: Annotated[Path, typer.Argument(help="A YAML file, such as configs/leak.yaml.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting: clients.lr=0.01."),
-    ] = None,
+    overrides: Overrides = None,
     out: Out = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue --out, or this config's latest run.")

@@ -116,7 +116,7 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
                 summary.title,
                 *(formats.beside_baseline(summary.overall(m)) for m in ("exact_match", "token_f1")),
                 f"{values[0]} → {values[-1]}" if values else "–",
-                formats.epsilon(max(summary.epsilon.values(), default=None)),
+                formats.epsilon(max(summary.any_epsilon.values(), default=None)),
             ]
         )
     metrics = " or ".join(dict.fromkeys(summary.utility_metric for summary in summaries))
@@ -158,7 +158,7 @@ class Progress:
         doing = f"Round {number + 1} of {last}: training and attacking"
         if number == 0 and summary.config.engine == "remote":
             doing = "Waiting for the clients, and then for round 1"
-        self._status.update(doing if number < last else "Writing the model and the report")
+        self._status.update(doing if number < last else "Finishing the run and its report")
         self._status.start()
 
     def _show_setting(self, summary: Summary) -> None:
@@ -176,8 +176,8 @@ class Progress:
         log, metric = summary.rounds[number], summary.utility_metric
         before, after = (formats.utility(summary.utility[n], metric) for n in (number - 1, number))
         line = f"Round {number}: {metric} {before} → {after}"
-        if number in summary.epsilon:
-            line += f", ε = {formats.epsilon(summary.epsilon[number])}"
+        if number in summary.any_epsilon:
+            line += f", ε = {formats.epsilon(summary.any_epsilon[number])}"
         leaks = [leak for leak in summary.leaks if leak.round == number]
         findings = [finding for finding in sentence_findings(summary) if finding.round == number]
         rows = [pair for finding in findings for pair in pairs(summary.run, finding)]
@@ -207,7 +207,7 @@ def _show_guesses(findings: Sequence[Finding]) -> None:
     rows = []
     for finding in findings:
         sentences = (finding.guess.sequences or ()) if finding.guess else ()
-        whose = "the sum" if finding.target == "sum" else f"client {finding.target}"
+        whose = formats.target(finding.target)
         shown = sentences[: _SENTENCES_A_ROUND * len(finding.contributors)]
         rows += [[whose, s.text, "verified" if s.verified else ""] for s in shown]
     if rows:

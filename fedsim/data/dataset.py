@@ -50,6 +50,10 @@ class Dataset:
 def load_records(config: Config) -> list[Record]:
     """Read or generate the records, in an order that the seed fixes."""
     data, seed = config.data, derive_seed(config.seed, "records")
+    if data.flip_labels and config.model.task != "classification":
+        raise InputError(
+            "data.flip_labels: needs model.task: classification. Set that, or remove it."
+        )
     if data.source == "messages":
         for key in ("text", "label", "client"):
             if getattr(data, key) is not None:
@@ -83,6 +87,7 @@ def share_out(config: Config, records: list[Record], model: Model) -> Dataset:
     if data.max_tokens < shortest:
         raise InputError(f"data.max_tokens: this model needs at least {shortest}. Raise it.")
     classes = {name: index for index, name in enumerate(label_names(config, records) or [])}
+    classes = _flipped(classes) if data.flip_labels else classes
     encoded = [(record, model.encode(record.text)) for record in records]
     usable = [(record, ids) for record, ids in encoded if len(ids) >= shortest]
     if len(usable) < 2:
@@ -119,6 +124,7 @@ def own_examples(config: Config, model: Model) -> list[Example]:
     """Return what a client on its own machine trains on: `data.plant`, or else all of a source."""
     data, classify = config.data, model.task == "classification"
     classes = model.network.config.label2id if classify else {}
+    classes = _flipped(classes) if data.flip_labels else classes
     records = [Record(text, next(iter(classes), None)) for text in data.plant]
     records = records or load_records(config)
     if unknown := {r.label or "" for r in records if r.text and classify} - classes.keys():
@@ -134,6 +140,10 @@ def own_examples(config: Config, model: Model) -> list[Example]:
     if short or cut:
         _log.warning("Records left out as too short: %d. Cut to %d tokens: %d.", short, limit, cut)
     return [Example(model.cut(ids, limit), label) for ids, label in usable]
+
+
+def _flipped(classes: dict[str, int]) -> dict[str, int]:
+    return {name: (index + 1) % len(classes) for name, index in classes.items()}
 
 
 def _shortest(model: Model) -> int:

@@ -1,8 +1,8 @@
 """Privacy accounting for subsampled Gaussian noise, on Opacus's accountants.
 
-Neighboring data sets differ by adding or removing one record, or one client. The PRV accountant (Gopi et al.,
-2021) is nearly tight, but its grid outgrows memory at very large ε. There the Rényi bound
-(Mironov et al., 2019) stands alone. Both are upper bounds, so the smaller is reported.
+Neighboring data sets differ by adding or removing one record, or one client. The PRV accountant
+(Gopi et al., 2021) is nearly tight, but its grid outgrows memory at very large ε. There the Rényi
+bound (Mironov et al., 2019) stands alone. Both are upper bounds, so the smaller is reported.
 """
 
 import math
@@ -43,7 +43,9 @@ def least_epsilon(charge: Charge, *, delta: float) -> float:
     """Return an ε that the charge certainly reaches, where `guarantee` gives one that it keeps."""
     # More noise leaks less, so a figure that the accountant can resolve is still a lower bound.
     for doubling in range(40):
-        history = ((charge.noise_multiplier * 2 ** (doubling / 2), charge.sample_rate, charge.steps),)
+        history = (
+            (charge.noise_multiplier * 2 ** (doubling / 2), charge.sample_rate, charge.steps),
+        )
         if (bounds := _prv(history, delta, _renyi(history, delta))) is not None:
             return max(bounds[0], 0.0)
     return 0.0

@@ -1,6 +1,7 @@
 """Differential privacy for all of a client's data at once: its whole update is clipped."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,12 +57,13 @@ class Lattice:
         units += discrete_gaussian(draws, self.deviation * self.scale, len(units))
         return (units / self.scale).astype(np.float32)
 
-    def encode(self, values: NDArray[np.float32], *, share: float) -> NDArray[np.uint32]:
+    def encode(self, parts: Sequence[NDArray[np.float32]], *, share: float) -> NDArray[np.uint32]:
         """Return the integers behind `privatize`'s values. All clients weigh the same."""
+        values = np.concatenate([part.ravel() for part in parts])
         return (values * np.float32(self.scale)).astype(np.int32).view(np.uint32)
 
     def decode(
         self, total: NDArray[np.uint32], *, share: float, clients: int = 1
     ) -> NDArray[np.float32]:
         """Return the mean of `clients` updates."""
-        return total.view(np.int32).astype(np.float32) * np.float32(1 / (clients * self.scale))
+        return np.multiply(total.view(np.int32), 1 / (clients * self.scale), dtype=np.float32)

@@ -5,7 +5,7 @@ import torch
 from pydantic import PositiveFloat
 
 from fedsim.config import ClientsConfig, PublicConfig
-from fedsim.defenses.accounting import calibrate_noise, guarantee
+from fedsim.defenses.accounting import guarantee
 from fedsim.defenses.base import LocalTrainer
 from fedsim.defenses.clipping import clipped_gradient_sum
 from fedsim.defenses.noise_settings import NoiseSettings
@@ -64,10 +64,5 @@ class DpSgd(NoiseSettings, LocalTrainer):
     def charge(self, settings: ClientsConfig, *, rounds: int, records: int) -> Charge:
         """Return one round's cost. The budget must last if the client is sampled every round."""
         rate = min(1.0, settings.batch_size / records)
-        noise = self.noise_multiplier or calibrate_noise(
-            epsilon=self.budget,
-            delta=self.delta,
-            sample_rate=rate,
-            steps=rounds * settings.local_steps,
-        )
+        noise = self.multiplier(rate=rate, steps=rounds * settings.local_steps)
         return Charge(sample_rate=rate, noise_multiplier=noise, steps=settings.local_steps)

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from fedsim.config import Settings
 from fedsim.defenses.randomness import Cryptographic, Randomness, Seeded
+from fedsim.ledger import Charge, Guarantee
 
 _DEFAULT_EPSILON = 8.0
 
@@ -42,6 +43,21 @@ class NoiseSettings(Settings):
             "Its random draws are seeded, so ε holds only against someone who cannot guess the "
             "seed. Real use needs noise: cryptographic."
         )
+
+    def multiplier(self, *, rate: float, steps: int, discrete: bool = False) -> float:
+        """Return the noise multiplier for a whole run of this many steps."""
+        from fedsim.defenses.accounting import calibrate_noise  # which imports torch
+
+        return self.noise_multiplier or calibrate_noise(
+            epsilon=self.budget, delta=self.delta, sample_rate=rate, steps=steps, discrete=discrete
+        )
+
+    def spend(self, noise: float, *, rate: float, steps: int, discrete: bool = False) -> Guarantee:
+        """Return the guarantee after some equal steps."""
+        from fedsim.defenses.accounting import guarantee
+
+        charge = Charge(sample_rate=rate, noise_multiplier=noise, steps=steps)
+        return guarantee([charge], delta=self.delta, discrete=discrete)
 
     def randomness(self, seed: int) -> Randomness:
         """Return the source of draws. A cryptographic one ignores `seed`."""

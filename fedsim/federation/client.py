@@ -7,6 +7,7 @@ import torch
 
 from fedsim.config import PublicConfig
 from fedsim.data.dataset import Shard
+from fedsim.errors import RunError
 from fedsim.federation.defenses import Defenses
 from fedsim.ledger import Entry, Ledger, Trained, Truth
 from fedsim.models.model import Model
@@ -36,11 +37,14 @@ class Client:
         """
         history, received = self.ledger.entries(), fingerprint(weights)
         last = history[-1] if history else None
+        noised = self.defenses.protocol and self.defenses.protocol.clients_add_noise
         if last and (last.round, last.weights_sha256) == (server_round, received):
-            # Noise is never drawn twice. Training with no charge simply repeats.
-            return (
-                self.ledger.last_update() if last.charge else self._make(weights, history[:-1])[0]
-            )
+            # Noise is never drawn twice. Training without any simply repeats.
+            if last.charge or noised:
+                return self.ledger.last_update()
+            return self._make(weights, history[:-1])[0]
+        if noised and len(history) >= self.config.rounds:
+            raise RunError(f"its privacy budget of {self.config.rounds} updates is spent")
 
         update, trained = self._make(weights, history)
         used = (self.shard.examples[index] for index in trained.used)
@@ -53,7 +57,7 @@ class Client:
             charge=trained.charge,
             guarantee=trained.guarantee,
         )
-        self.ledger.add(entry, update if trained.charge else None)
+        self.ledger.add(entry, update if trained.charge or noised else None)
         return update
 
     def _make(self, weights: Arrays, history: list[Entry]) -> tuple[Arrays, Trained]:
@@ -67,6 +71,9 @@ class Client:
         generator = np.random.default_rng(derive_seed(self.seed, "transform", len(history)))
         for transform in self.defenses.transforms:
             update = transform.transform(update, generator)
+        if protocol := self.defenses.protocol:
+            seed = derive_seed(self.seed, "protocol", len(history))
+            update = protocol.add_noise(update, self.config, seed=seed)
         return update, trained
 
     def _train(self, history: list[Entry]) -> Trained:

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedsim.update import Arrays
-from fedsim.wire import arrays_in, to_record
+from fedsim.wire import FOR_MOD, arrays_in, to_record
 
 
 class Learner(Protocol):
@@ -45,7 +45,7 @@ def make_client_app(open_client: Callable[[int], Learner], mods: Sequence[Mod] =
         server_round = cast(int, message.content.config_records["config"]["server-round"])
         update = client.update(server_round, arrays_in(message))
         metrics = MetricRecord({"num-examples": client.weight})
-        content = RecordDict({"arrays": to_record(update), "metrics": metrics})
-        return Message(content, reply_to=message)
+        arrays = to_record(update, for_mod=FOR_MOD in message.content)
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
     return app

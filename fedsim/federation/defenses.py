@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from fedsim import plugins
 from fedsim.config import PublicConfig
-from fedsim.defenses.base import Defense, LocalTrainer, UpdateTransform
+from fedsim.defenses.base import Defense, Freezer, LocalTrainer, UpdateTransform
+from fedsim.defenses.noise_settings import NoiseSettings
 from fedsim.errors import InputError
 from fedsim.federation.protocol import AggregationProtocol
 
@@ -19,6 +20,7 @@ class Defenses:
     Attributes:
         protocol_name: The protocol's key in the config.
         claims: What each defense guarantees, by its name.
+        by_key: Every defense, by its key in the config.
     """
 
     trainer: LocalTrainer | None
@@ -26,6 +28,21 @@ class Defenses:
     protocol: AggregationProtocol | None
     protocol_name: str | None
     claims: dict[str, str]
+    by_key: dict[str, Defense]
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """What they add to `clients.frozen`."""
+        return tuple(f for d in self.by_key.values() if isinstance(d, Freezer) for f in d.frozen)
+
+    @property
+    def private(self) -> list[str]:
+        """The keys of those that give differential privacy."""
+        return [key for key, defense in self.by_key.items() if isinstance(defense, NoiseSettings)]
+
+    def weight(self, records: int) -> int:
+        """A client's public weight in the mean: its record count, unless that is withheld."""
+        return 1 if self.trainer or (self.protocol and self.protocol.client_level) else records
 
 
 def choose_defenses(config: PublicConfig) -> Defenses:
@@ -36,7 +53,9 @@ def choose_defenses(config: PublicConfig) -> Defenses:
         if label in chosen:
             raise InputError(f"defenses: two are called '{label}'. Rename one class.")
         chosen[label] = plugins.create("defenses", name, config.defenses[name], Defense)
-        if not isinstance(chosen[label], LocalTrainer | UpdateTransform | AggregationProtocol):
+        if not isinstance(
+            chosen[label], LocalTrainer | Freezer | UpdateTransform | AggregationProtocol
+        ):
             raise InputError(f"defenses: '{label}' must subclass LocalTrainer or UpdateTransform.")
         chosen[label].check(config)
     protocols = {k: d for k, d in chosen.items() if isinstance(d, AggregationProtocol)}
@@ -48,10 +67,12 @@ def choose_defenses(config: PublicConfig) -> Defenses:
             (n for n in config.defenses if plugins.short_name(n) in protocols), None
         ),
         claims={label: defense.claim(config) for label, defense in chosen.items()},
+        by_key={name: chosen[plugins.short_name(name)] for name in config.defenses},
     )
 
 
 def _at_most_one(rivals: dict[str, D]) -> D | None:
     if len(rivals) > 1:
-        raise InputError(f"defenses: {' and '.join(rivals)} replace the same step. Keep one.")
+        hint = ": distributed_dp already masks" * ("distributed_dp" in rivals)
+        raise InputError(f"defenses: {' and '.join(rivals)} replace the same step. Keep one{hint}.")
     return next(iter(rivals.values()), None)

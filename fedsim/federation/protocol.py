@@ -1,11 +1,12 @@
 """What an aggregation protocol is: a decorator for the server's grid, and a mod for clients."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import Mod
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
@@ -13,8 +14,9 @@ from flwr.supercore.run import Run
 
 from fedsim.config import PublicConfig
 from fedsim.defenses.base import Defense
-from fedsim.ledger import Ledger
-from fedsim.update import Layout, Upload
+from fedsim.ledger import Guarantee, Ledger
+from fedsim.update import Arrays, Layout, Upload
+from fedsim.wire import to_record
 
 T = TypeVar("T")
 _UNREACHABLE = (
@@ -51,12 +53,16 @@ class Traffic:
     Attributes:
         contributors: The clients whose updates count.
         dropped: Why each of the others is missing.
+        misled: Clients that the strategy sent other weights than the global ones.
+        passed_over: Clients that a protocol with its own sampling did not ask.
         failures: How many of those sent an error or a bad reply, and were not merely absent.
         received_bytes: The size of all replies.
     """
 
     contributors: list[int] = field(default_factory=list)
     dropped: dict[int, str] = field(default_factory=dict)
+    misled: list[int] = field(default_factory=list)
+    passed_over: set[int] = field(default_factory=set)
     failures: int = 0
     received_bytes: int = 0
 
@@ -71,6 +77,8 @@ class Exchange:
         layout: The parameters in an update.
         overhear: Takes everything that arrives, for the eavesdropper.
         traffic: Where to note what happened.
+        seed: The server's.
+        attacks: Says whether a client's upload is of interest to the eavesdropper.
     """
 
     round: int
@@ -78,6 +86,13 @@ class Exchange:
     layout: Layout
     overhear: Callable[[Upload], None]
     traffic: Traffic = field(default_factory=Traffic)
+    seed: int = 0
+    attacks: Callable[[int], bool] = lambda client: True
+
+    @property
+    def size(self) -> int:
+        """The number of values in an update."""
+        return sum(map(math.prod, self.layout.values()))
 
     def collect(
         self,
@@ -120,16 +135,39 @@ class Exchange:
         return reply
 
 
+def mean_reply(mean: Arrays, weight: int, order: Message) -> Message:
+    """Return the one reply that a strategy gets under a protocol."""
+    metrics = MetricRecord({"num-examples": weight})
+    return Message(RecordDict({"arrays": to_record(mean), "metrics": metrics}), reply_to=order)
+
+
 class AggregationProtocol(Defense):
-    """A defense that lets the server learn only the mean of a round's updates."""
+    """A defense that replaces how a round's updates become their mean."""
+
+    stages: ClassVar[tuple[str, ...]] = ("upload",)
+    """Where a client can drop out."""
+    client_level: ClassVar[bool] = False
+    """Whether it protects whole clients, which then all weigh the same."""
+    samples_clients: ClassVar[bool] = False
+    """Whether its grid is offered every client, and draws the cohort itself."""
+    clients_add_noise: ClassVar[bool] = False
+    """Whether `add_noise` does anything. Such an update is never made twice."""
 
     @abstractmethod
     def wrap_grid(self, grid: Grid, exchange: Exchange, config: PublicConfig) -> Grid:
         """Return a grid that answers a round's train messages with one reply: the mean Δθ."""
 
-    @abstractmethod
     def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
         """Return the clients' side. `ledger` gives a client's memory across restarts."""
+        return lambda message, context, call_next: call_next(message, context)
+
+    def add_noise(self, update: Arrays, config: PublicConfig, *, seed: int) -> Arrays:
+        """Return what a client hands to its mod. `seed` is private, and new each round."""
+        return update
+
+    def spent(self, config: PublicConfig, rounds: int) -> Guarantee | None:
+        """Return each client's guarantee after this many rounds, if the protocol gives one."""
+        return None
 
 
 class GridDecorator(Grid):

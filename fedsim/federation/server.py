@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from flwr.app import ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
 from fedsim.config import PublicConfig
@@ -57,7 +57,7 @@ class Server:
             exchange = self._sample(roster.gather(wanted=wanted), server_round)
             self._finish(self._round(grid, exchange))
             wanted = 1  # later rounds wait for nobody who has left
-        if not any(log.contributors for log in self.history):
+        if all(log.aborted for log in self.history[1:]):
             last = self.history[-1]
             raise RunError(f"No round was finished: {last.aborted}. {_first_reason(last.dropped)}")
 
@@ -69,49 +69,68 @@ class Server:
         # By client number, because node ids differ from one engine and run to the next.
         generator = np.random.default_rng(derive_seed(self.seed, "cohort", server_round))
         clients = self.config.clients
-        chosen = generator.choice(clients.count, clients.cohort_size, replace=False)
+        everyone = self.protocol and self.protocol.samples_clients
+        size = clients.count if everyone else clients.cohort_size
+        chosen = generator.choice(clients.count, size, replace=False)
         cohort = {node: member for node, member in members.items() if member.client in chosen}
-        exchange = Exchange(server_round, cohort, self.layout, self.strategy.overhear)
+        exchange = Exchange(
+            server_round,
+            cohort,
+            self.layout,
+            self.strategy.overhear,
+            seed=self.seed,
+            attacks=self.strategy.wants,
+        )
         absent = set(chosen.tolist()) - {member.client for member in cohort.values()}
         exchange.traffic.dropped.update(dict.fromkeys(sorted(absent), "it is not connected"))
         return exchange
 
     def _round(self, grid: Grid, exchange: Exchange) -> RoundLog:
-        start, aborted = time.perf_counter(), ""
-        if self.protocol:
-            grid = self.protocol.wrap_grid(grid, exchange, self.config)
+        start, attacks_before, aborted = time.perf_counter(), self.strategy.seconds, ""
+        protocol, traffic = self.protocol, exchange.traffic
+        if protocol:
+            grid = protocol.wrap_grid(grid, exchange, self.config)
         else:
             grid = PlainGrid(grid, exchange)
         try:
             if exchange.cohort:  # a strategy would wait for ever
-                self._train(StrategyGrid(grid, exchange, self.weights), exchange.round)
+                self._train(StrategyGrid(grid, exchange, self.weights), exchange)
         except RoundAborted as reason:
             aborted = str(reason)
-        if exchange.traffic.failures == len(exchange.cohort) > 0:
-            cause = _first_reason(exchange.traffic.dropped)
+        asked = {member.client for member in exchange.cohort.values()} - traffic.passed_over
+        if traffic.failures == len(asked) > 0:
+            cause = _first_reason(traffic.dropped)
             raise RunError(f"Every client failed in round {exchange.round}. {cause}")
-        if not (aborted or exchange.traffic.contributors):
+        noise_alone = protocol and protocol.samples_clients and exchange.cohort
+        if not (aborted or traffic.contributors or noise_alone):
             aborted = "no client sent a usable update"
 
         utility = self.evaluate(self.weights)
         if not all(map(math.isfinite, utility.values())):
-            raise RunError(f"The model diverged in round {exchange.round}. Lower clients.lr.")
-        present = {member.client for member in exchange.cohort.values()}
+            knob = "the defense's clip" if protocol and protocol.client_level else "clients.lr"
+            raise RunError(f"The model diverged in round {exchange.round}. Lower {knob}.")
         return RoundLog(
             round=exchange.round,
-            cohort=tuple(sorted(present | exchange.traffic.dropped.keys())),
-            contributors=tuple(exchange.traffic.contributors),
-            dropped=exchange.traffic.dropped,
+            cohort=tuple(sorted(asked | traffic.dropped.keys())),
+            contributors=tuple(traffic.contributors),
+            dropped=traffic.dropped,
             aborted=aborted,
+            misled=tuple(traffic.misled),
             utility=utility,
-            received_bytes=exchange.traffic.received_bytes,
+            guarantee=protocol.spent(self.config, exchange.round) if protocol else None,
+            received_bytes=traffic.received_bytes,
             seconds=time.perf_counter() - start,
+            attack_seconds=self.strategy.seconds - attacks_before,
         )
 
-    def _train(self, grid: Grid, server_round: int) -> None:
+    def _train(self, grid: Grid, exchange: Exchange) -> None:
+        server_round, honest = exchange.round, to_record(self.weights)
         settings = ConfigRecord({"server-round": server_round})
-        orders = self.strategy.configure_train(
-            server_round, to_record(self.weights), settings, grid
+        orders = list(self.strategy.configure_train(server_round, honest, settings, grid))
+        exchange.traffic.misled = sorted(
+            exchange.cohort[order.metadata.dst_node_id].client
+            for order in orders
+            if not _carries(order, honest)
         )
         replies = iter(grid.send_and_receive(orders, timeout=self.config.round_timeout))
         if (first := next(replies, None)) is None:
@@ -121,6 +140,11 @@ class Server:
             # Only what was trained: averaging a frozen parameter can change its last bit.
             averaged = from_record(result)
             self.weights = self.weights | {name: averaged[name] for name in self.layout}
+
+
+def _carries(order: Message, weights: ArrayRecord) -> bool:
+    sent = next(iter(order.content.array_records.values()), ArrayRecord())
+    return all(name in sent and sent[name].data == array.data for name, array in weights.items())
 
 
 def _first_reason(dropped: dict[int, str]) -> str:

@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from fedsim.report.summary import Summary
 
 # Okabe and Ito's colors, which stay apart for color-blind readers.
-_COLORS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_MARKERS = "osD^vPX"
-_STYLE = {
+COLORS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MARKERS = "osD^vPX"
+STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedsim",
     "font.size": 14,
@@ -58,24 +58,31 @@ def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
 
     for metric, better in (("perplexity", "Lower"), ("accuracy", "Higher")):
         lines = {
-            k: _Line(s.utility) for k, s in runs.items() if s.utility_metric == metric and s.utility
+            k: _Line(s.utility, dict(enumerate(s.reference.utility)) if s.reference else None)
+            for k, s in runs.items()
+            if s.utility_metric == metric and s.utility
         }
         if lines:
             caption = f"{better} is better. Round 0 is the model before training."
+            caption += " Dotted: without DP." * any(line.baseline for line in lines.values())
             yield Chart(f"Held-out {metric}", caption, _draw(list(runs), lines))
 
-    if lines := {k: _Line({0: 0.0} | s.epsilon) for k, s in runs.items() if s.epsilon}:
-        caption = "The largest of any client. A run without DP-SGD has no bound."
-        yield Chart("Privacy spent (ε)", caption, _draw(list(runs), lines))
+    for unit, spent in (
+        ("record", {label: summary.epsilon for label, summary in runs.items()}),
+        ("client", {label: summary.client_epsilon for label, summary in runs.items()}),
+    ):
+        if lines := {label: _Line({0: 0.0} | by) for label, by in spent.items() if by}:
+            caption = f"The largest of any {unit}. A run without a line has no such bound."
+            yield Chart(f"Privacy spent (ε of a {unit})", caption, _draw(list(runs), lines))
 
 
 def _draw(
     labels: list[str], lines: Mapping[str, _Line], *, limits: tuple[float, float] | None = None
 ) -> str:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(6.4, 4), layout="constrained")
         axes = figure.subplots()
-        styles = zip(labels, cycle(_COLORS), cycle(_MARKERS), strict=False)
+        styles = zip(labels, cycle(COLORS), cycle(MARKERS), strict=False)
         for index, (label, color, marker) in enumerate(styles):
             if (line := lines.get(label)) is None:
                 continue
@@ -100,9 +107,14 @@ def _draw(
             axes.set_ylim(limits)
         if len(labels) > 1:
             figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=12)
-        buffer = io.StringIO()
-        figure.savefig(
-            buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        return as_svg(figure)
+
+
+def as_svg(figure: Figure) -> str:
+    """Return a figure for use inside HTML. Call it under `STYLE`."""
+    buffer = io.StringIO()
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
     svg = buffer.getvalue()
     return svg[svg.index("<svg") :]

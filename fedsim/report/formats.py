@@ -2,6 +2,7 @@
 
 import math
 
+from fedsim.guess import Target
 from fedsim.report.summary import Figure
 from fedsim.runs.private_files import DataSummary
 
@@ -23,6 +24,11 @@ def utility(value: float, metric: str) -> str:
 def epsilon(value: float | None) -> str:
     """Return ε rounded up, so that the figure shown is still a bound."""
     return "none" if value is None else f"{math.ceil(value * 100) / 100:,.2f}"
+
+
+def target(whose: Target) -> str:
+    """Return `the sum`, or for example `client 2`."""
+    return "the sum" if whose == "sum" else f"client {whose}"
 
 
 def count(number: int, noun: str) -> str:

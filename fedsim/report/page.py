@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fedsim.files import write_text
 from fedsim.guess import Finding
@@ -31,6 +31,17 @@ class _Section:
 def write_report(runs: Sequence[Run], path: Path) -> None:
     """Write the report of one run, or a comparison of several."""
     summaries = _labelled([Summary.of(run) for run in runs])
+    page = template("report.html.jinja").render(
+        sections=[_section(label, summary) for label, summary in summaries.items()],
+        charts=list(charts(summaries)),
+        formats=formats,
+        defense_title=defense_title,
+    )
+    write_text(path, page)
+
+
+def template(name: str) -> Template:
+    """Return a page's template, which escapes everything that it is given."""
     environment = Environment(
         loader=PackageLoader("fedsim.report"),
         autoescape=True,
@@ -38,13 +49,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("report.html.jinja").render(
-        sections=[_section(label, summary) for label, summary in summaries.items()],
-        charts=list(charts(summaries)),
-        formats=formats,
-        defense_title=defense_title,
-    )
-    write_text(path, page)
+    return environment.get_template(name)
 
 
 def _labelled(summaries: list[Summary]) -> dict[str, Summary]:

@@ -10,12 +10,22 @@ from fedsim.config import PublicConfig
 from fedsim.guess import Finding
 from fedsim.ledger import Entry
 from fedsim.runs.folder import Manifest, Run, Score
-from fedsim.runs.private_files import DataSummary
+from fedsim.runs.private_files import DataSummary, Reference
 from fedsim.runs.server_files import RoundLog
 
 View: TypeAlias = Literal["updates", "masked uploads", "the sum"]
 
-_DEFENSE_TITLES = {"dp_sgd": "DP-SGD", "secure_aggregation": "Secure aggregation"}
+_DEFENSE_TITLES = {
+    "dp_sgd": "DP-SGD",
+    "dp_fedavg": "DP-FedAvg",
+    "distributed_dp": "Distributed DP",
+    "secure_aggregation": "Secure aggregation",
+    "homomorphic": "Homomorphic aggregation",
+    "top_k": "Top-k pruning",
+    "quantize": "Quantization",
+    "gaussian_noise": "Unclipped noise",
+    "frozen_embeddings": "Frozen embeddings",
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,7 @@ class Summary:
     scores: list[Score]
     leaks: list[Leak]
     last_entries: list[Entry]
+    reference: Reference | None
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -86,6 +97,7 @@ class Summary:
                 scores=scores,
                 leaks=leaks(findings, scores),
                 last_entries=[entries[-1] for entries in ledgers if entries],
+                reference=run.private.reference(),
             )
 
     @property
@@ -105,12 +117,27 @@ class Summary:
 
     @property
     def epsilon(self) -> dict[int, float]:
-        """The largest ε of any client, by round. Empty without a guarantee."""
+        """The largest ε of any record, by round. Empty without a guarantee."""
         largest: dict[int, float] = {}
         for score in self.scores:
-            if score.metric == "epsilon":
+            if score.metric == "epsilon" and score.target != "sum":
                 largest[score.round] = max(score.value, largest.get(score.round, 0.0))
         return largest
+
+    @property
+    def client_epsilon(self) -> dict[int, float]:
+        """The ε of a whole client, by round. Empty without a guarantee."""
+        return {log.round: log.guarantee.epsilon for log in self.rounds if log.guarantee}
+
+    @property
+    def any_epsilon(self) -> dict[int, float]:
+        """The ε of a record if there is one, and else that of a client."""
+        return self.epsilon or self.client_epsilon
+
+    @property
+    def non_private(self) -> float | None:
+        """The last held-out figure of the same training without DP, if it finished."""
+        return self.reference.utility[-1] if self.reference and not self.reference.error else None
 
     def strongest(
         self, metric: str, *, masked: bool = False

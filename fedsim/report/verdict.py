@@ -8,6 +8,7 @@ from fedsim.report.sentences import pairs
 from fedsim.report.summary import Figure, Summary
 
 _CLEAR_ADVANTAGE = 0.1  # over the baseline, below which a difference may be chance
+_VACUOUS = " An ε this large promises next to nothing."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,13 @@ def judge(summary: Summary) -> Verdict:
     """Return the verdict on a run."""
     exact, rouge, tokens = (summary.overall(m) for m in ("exact_match", "rougeL", "token_f1"))
     bound = _bound(summary)
-    details = (*_masking(summary), *bound, *_harm(summary))
+    details = (
+        *_masking(summary),
+        *bound,
+        *_client_bound(summary),
+        *_cost(summary),
+        *_harm(summary),
+    )
     if exact and exact.advantage > 0:
         return Verdict(
             "leak", f"The server read {_share_read(summary, exact)} word for word.", details
@@ -47,7 +54,7 @@ def judge(summary: Summary) -> Verdict:
         headline = "These attacks did no better than a blind guess."
     else:
         headline = "No attack was scored, so this run does not measure leakage."
-    if bound:
+    if bound or "distributed_dp" in summary.claims:
         return Verdict("bounded", headline, details)
     caveat = "That is not privacy: nothing here bounds what a stronger attack could learn."
     return Verdict("unknown", headline, (*details, caveat))
@@ -72,6 +79,16 @@ def _against_chance(figure: Figure) -> str:
 
 
 def _masking(summary: Summary) -> list[str]:
+    if log := next((log for log in summary.rounds if log.misled), None):
+        honest = ", ".join(str(client) for client in log.cohort if client not in log.misled)
+        return [
+            f"This server is malicious, which the defenses' claims exclude. In round {log.round}, "
+            + (
+                f"the real weights went only to client {honest}."
+                if honest
+                else "all weights were false."
+            )
+        ]
     figures = [summary.overall(metric, masked=True) for metric in formats.SHOWN_METRICS]
     if not any(figures):
         return []
@@ -85,9 +102,36 @@ def _masking(summary: Summary) -> list[str]:
     return ["The masked uploads gave nothing."]
 
 
+def _cost(summary: Summary) -> list[str]:
+    """Put a private result between the untrained model and the same training without DP."""
+    if not (reference := summary.reference):
+        return []
+    metric, values = summary.utility_metric, list(summary.utility.values())
+    first, last = (formats.utility(values[index], metric) for index in (0, -1))
+    text = f"{metric.capitalize()} is {last}, beside {first} untrained"
+    if reference.error:
+        return [f"{text}. Without DP, training failed; `reference` can change its settings."]
+    return [f"{text} and {formats.utility(reference.utility[-1], metric)} without DP."]
+
+
+def _client_bound(summary: Summary) -> list[str]:
+    if not (spent := [log.guarantee for log in summary.rounds if log.guarantee]):
+        return []
+    text = f"Each client is protected at ε = {formats.epsilon(spent[-1].epsilon)}"
+    text += f", δ = {spent[-1].delta:g}"
+    options = summary.config.defenses
+    if "dp_fedavg" in options:
+        text += ", in the published model only and not from the server"
+    if options.get("dp_fedavg", options.get("distributed_dp", {})).get("noise") != "cryptographic":
+        text += ", if the seed is secret"
+    return [f"{text}." + _VACUOUS * (spent[-1].epsilon > 20)]
+
+
 def _harm(summary: Summary) -> list[str]:
     values = list(summary.utility.values())
     if summary.utility_metric == "perplexity" and values and values[-1] > 1.2 * values[0]:
+        if summary.client_epsilon:
+            return ["The noise made the model worse. More clients or a lower clip may help."]
         return ["Training made the model worse. A lower clients.lr may help."]
     return []
 
@@ -105,4 +149,4 @@ def _bound(summary: Summary) -> list[str]:
     text = f"Each record is protected at ε = {formats.epsilon(largest)}, δ = {float(delta):g}"
     if "dp_sgd" in summary.claims and options.get("noise") != "cryptographic":
         text += ", if the seed is secret"
-    return [f"{text}." + (" An ε this large promises next to nothing." if largest > 20 else "")]
+    return [f"{text}." + _VACUOUS * (largest > 20)]

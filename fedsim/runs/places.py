@@ -30,9 +30,9 @@ def latest_path(name: str) -> Path:
 
 
 @contextmanager
-def claimed(path: Path, *, resume: bool) -> Iterator[None]:
+def claimed(path: Path, *, resume: bool, marker: str = "manifest.json") -> Iterator[None]:
     """Hold a folder for one run. The lock ends with the process, however that ends."""
-    if not (resume and (path / "manifest.json").exists()):
+    if not (resume and (path / marker).exists()):
         require_unused(path)
     lock = FileLock(path / _LOCK, timeout=0)
     try:

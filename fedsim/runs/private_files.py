@@ -27,6 +27,18 @@ class DataSummary(Frozen):
     majority: float | None = None
 
 
+class Reference(Frozen):
+    """The same experiment without differential privacy.
+
+    Attributes:
+        utility: The held-out figure by round, from 0.
+        error: Why that training stopped early, if it did.
+    """
+
+    utility: tuple[float, ...]
+    error: str = ""
+
+
 class PrivateFiles:
     """Writes and reads `private/`, which a user may delete before sharing a run."""
 
@@ -49,6 +61,15 @@ class PrivateFiles:
         """Return the data summary, or None if the truth is not here."""
         path = self.folder / "data.json"
         return DataSummary.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def write_reference(self, reference: Reference) -> None:
+        """Store the non-private figures. They are here because no ε covers them."""
+        write_text(self.folder / "reference.json", reference.model_dump_json())
+
+    def reference(self) -> Reference | None:
+        """Return the non-private figures, if there are any."""
+        path = self.folder / "reference.json"
+        return Reference.model_validate_json(path.read_bytes()) if path.exists() else None
 
     def client_folder(self, client: int) -> Path:
         """Return the only folder that a client needs to see."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedsim.config import PublicConfig
 from fedsim.files import append_lines, read_lines, write_text
 from fedsim.guess import Finding, Frozen, Target
+from fedsim.ledger import Guarantee
 from fedsim.update import Arrays, Upload, read_arrays, write_arrays
 
 
@@ -20,9 +21,12 @@ class RoundLog(Frozen):
         contributors: Those whose updates counted.
         dropped: Why each of the others is missing.
         aborted: Why the round was given up, if it was.
+        misled: Clients that the strategy sent other weights than the global ones.
         utility: The held-out `perplexity` or `accuracy` after the round.
+        guarantee: What each whole client has spent so far, under client-level DP.
         received_bytes: The size of all replies.
         seconds: Wall time, attacks included.
+        attack_seconds: The attacks' part of it.
     """
 
     round: int
@@ -30,9 +34,12 @@ class RoundLog(Frozen):
     contributors: tuple[int, ...] = ()
     dropped: dict[int, str] = {}
     aborted: str = ""
+    misled: tuple[int, ...] = ()
     utility: dict[str, float] = {}
+    guarantee: Guarantee | None = None
     received_bytes: int = 0
     seconds: float = 0.0
+    attack_seconds: float = 0.0
 
 
 class _KeptUpload(Frozen):

@@ -94,6 +94,15 @@ def _utility(run: Run, log: RoundLog) -> Iterator[Score]:
 
 def _privacy(run: Run, log: RoundLog) -> Iterator[Score]:
     """Yield what each client has spent so far, whether or not it was in this round."""
+    if log.guarantee:  # for whole clients, and the same for all
+        yield Score(
+            round=log.round,
+            attack=None,
+            target="sum",
+            metric="epsilon",
+            value=log.guarantee.epsilon,
+            baseline=None,
+        )
     for client in range(run.server.config().clients.count):
         entries = run.private.ledger(client).entries()
         if spent := [e.guarantee for e in entries if e.guarantee and e.round <= log.round]:

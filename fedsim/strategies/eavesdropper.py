@@ -1,5 +1,6 @@
 """A strategy that trains exactly like the one it wraps, and reads what passes through it."""
 
+import time
 from collections.abc import Callable, Collection, Iterable
 
 import torch
@@ -9,7 +10,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedsim.attacks.base import Hints, Observation
 from fedsim.attacks.running import AttackLike, attempt, choose_attacks
-from fedsim.guess import Finding
+from fedsim.guess import Finding, Target
 from fedsim.models.alignment import align
 from fedsim.models.loading import clone
 from fedsim.models.model import Model
@@ -23,6 +24,7 @@ class Eavesdropper(Strategy):
 
     Attributes:
         findings: Every attempt so far, in order.
+        seconds: The wall time that they took.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Eavesdropper(Strategy):
         """
         self.strategy = strategy
         self.findings: list[Finding] = []
+        self.seconds = 0.0
         self._model = clone(model)
         self._model.network.eval()
         self._attacks = choose_attacks(attacks)
@@ -96,14 +99,19 @@ class Eavesdropper(Strategy):
         self._tapped = True
         self._attack(upload)
 
+    def wants(self, target: Target) -> bool:
+        """Whether an upload of the current round would be attacked."""
+        chosen = self._clients is None or target in (*self._clients, "sum")
+        return chosen and self._weights is not None
+
     def _attack(self, upload: Upload) -> None:
-        wanted = self._clients is None or upload.target in (*self._clients, "sum")
-        if self._weights is None or not wanted:
+        if self._weights is None or not self.wants(upload.target):
             return
         if self._on_upload:
             self._on_upload(self._round, self._weights, upload)
         if not self._attacks:
             return
+        start = time.perf_counter()
         self._model.set_weights(self._weights)
         update = {name: torch.tensor(array) for name, array in upload.update.items()}
         observation = Observation(self._model, update, upload.contributors, self._hints)
@@ -119,6 +127,7 @@ class Eavesdropper(Strategy):
             self.findings.append(finding)
             if self._on_finding:
                 self._on_finding(finding)
+        self.seconds += time.perf_counter() - start
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -51,6 +51,12 @@ def test_it_reads_through_dropout(observe, texts):
     assert "dropout" in guess.note
 
 
+def test_it_reads_several_steps_from_halfway_and_counts_a_heavy_record_once(tiny, observe, texts):
+    short = sorted(texts, key=len)[:1]
+    seen = observe(tiny, *[texts[:2], texts[2:4], short] * 2, lr=0.003)
+    assert sorted(s.text for s in Sequences().run(seen).sequences) == sorted(texts[:4] + short)
+
+
 def test_it_needs_only_the_last_mlp(tiny, observe, texts):
     seen = observe(tiny, texts[:4])
     last = {name: delta for name, delta in seen.update.items() if ".h.1.mlp" in name}

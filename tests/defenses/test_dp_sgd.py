@@ -64,6 +64,17 @@ def test_clipped_sum_equals_a_loop_over_examples(options, frozen, texts, monkeyp
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
+def test_record_that_overflows_adds_nothing(texts):
+    model = load_model(tied=False)
+    batch = examples(model, texts[:3])
+    poisoned = next(t for t in batch[2].ids if t not in (0, *batch[0].ids, *batch[1].ids))
+    parameters = list(model.network.parameters())
+    expected = clipping.clipped_gradient_sum(model, parameters, batch[:2], clip=1)
+    model.parameter(model.adapter.embedding)[poisoned] = torch.inf
+    actual = clipping.clipped_gradient_sum(model, parameters, batch, clip=1)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
+
+
 @pytest.mark.parametrize("noise", ["seeded", "cryptographic"])
 def test_update_carries_the_noise_that_was_charged(noise, tiny, texts):
     defense = DpSgd(noise_multiplier=3, clip=0.5, noise=noise)

@@ -1,119 +1,106 @@
 """The whole protocol, through Flower messages."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from itertools import product
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Message, RecordDict
-from hypothesis import given
+from flwr.app import ConfigRecord, RecordDict
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsim import RunError, load_config
-from fedsim.federation.client_app import make_client_app
-from fedsim.federation.engines.local import LocalGrid
-from fedsim.federation.protocol import Exchange, Member, RoundAborted
-from fedsim.federation.secure.messages import KEY, MASKED, PAYLOAD, Stage
+from fedsim import InputError, RunError
+from fedsim.federation.protocol import RoundAborted
+from fedsim.federation.secure.messages import MASKED, PAYLOAD, Stage
 from fedsim.federation.secure.plugin import SecureAggregation
-from fedsim.ledger import Ledger
-from fedsim.wire import arrays_in, to_record
-
-SIZE, CLIENTS = 5000, 5
+from fedsim.wire import to_record
 
 
-@dataclass
-class FixedClient:
-    weight: int
-    values: np.ndarray
-
-    def update(self, server_round, weights):
-        return {"w": self.values}
-
-
-class Federation:
-    """Five clients with a threshold of three. `drops` says at which stage a client vanishes."""
-
-    def __init__(self, drops=None, size=1e-4, garbled=None):
-        generator = np.random.default_rng(0)
-        self.clients = [
-            FixedClient(10 + 30 * n, generator.normal(0, size, SIZE).astype(np.float32))
-            for n in range(CLIENTS)
-        ]
-        self.asked, self.heard, self.drops = [], [], drops or {}
-        self.disk = TemporaryDirectory()
-        self.config, self.protocol = (
-            load_config({"clients": {"count": CLIENTS}}),
-            SecureAggregation(),
-        )
-
-        def fault(message, context, call_next):
-            stage = message.content[KEY]["stage"] if KEY in message.content else None
-            self.asked.append(stage)
-            if stage and self.drops.get(context.node_config["partition-id"]) == stage:
-                raise ConnectionError("gone")
-            reply = call_next(message, context)
-            if garbled and garbled[:2] == (context.node_config["partition-id"], stage):
-                reply.content = garbled[2]
-            return reply
-
-        mods = [fault, self.protocol.client_mod(self.config, self.ledger)]
-        self.grid = LocalGrid(make_client_app(self.clients.__getitem__, mods), clients=CLIENTS)
-
-    def ledger(self, client):
-        return Ledger(Path(self.disk.name) / str(client))
-
-    def orders(self):
-        content = {"arrays": to_record({}), "config": ConfigRecord({"server-round": 1})}
-        return [Message(RecordDict(content), node, "train") for node in self.grid.get_node_ids()]
-
-    def round(self, number=1):
-        nodes = enumerate(self.grid.get_node_ids())
-        cohort = {node: Member(n, self.clients[n].weight) for n, node in nodes}
-        self.exchange = Exchange(number, cohort, {"w": (SIZE,)}, self.heard.append)
-        grid = self.protocol.wrap_grid(self.grid, self.exchange, self.config)
-        (reply,) = grid.send_and_receive(self.orders())
-        return arrays_in(reply)["w"]
-
-
-@given(st.dictionaries(st.integers(0, CLIENTS - 1), st.sampled_from(Stage), max_size=2))
-def test_masked_mean_equals_the_plain_one_with_dropouts_down_to_the_threshold(drops):
-    federation = Federation(drops)
-    mean = federation.round()
-    uploaded = [n for n in range(CLIENTS) if drops.get(n) in (None, Stage.UNMASK)]
-    clients = [federation.clients[n] for n in uploaded]
-    plain = np.average([c.values for c in clients], axis=0, weights=[c.weight for c in clients])
-    assert np.linalg.norm(mean - plain) < 1e-4 * np.linalg.norm(plain)
+def check_round(federation, drops):
+    assert federation.error(federation.round()) < 1e-4
+    uploaded = [n for n in range(len(federation.clients)) if drops.get(n) in (None, Stage.UNMASK)]
     assert federation.exchange.traffic.contributors == uploaded
     assert federation.exchange.traffic.dropped.keys() == drops.keys()
 
 
+def test_every_pattern_of_dropouts_among_three_gives_the_mean_or_nothing(federate):
+    for pattern in product([None, *Stage], repeat=3):
+        drops = {client: stage for client, stage in enumerate(pattern) if stage}
+        federation = federate(drops, count=3)
+        if len(drops) < 2:
+            check_round(federation, drops)
+            continue
+        with pytest.raises(RoundAborted):
+            federation.round()
+        assert all(upload.masked for upload in federation.heard)
+
+
+@given(st.dictionaries(st.integers(0, 4), st.sampled_from(Stage), max_size=2))
+def test_masked_mean_equals_the_plain_one_with_dropouts_down_to_the_threshold(federate, drops):
+    check_round(federate(drops), drops)
+
+
+@settings(max_examples=6)
+@given(st.dictionaries(st.integers(0, 19), st.sampled_from(Stage), min_size=2, max_size=2))
+def test_sparse_graph_gives_the_mean_within_its_dropout_bound(federate, drops):
+    federation = federate(drops, protocol=SecureAggregation(sparse={}), count=20)
+    check_round(federation, drops)
+    assert max(len(message.content[PAYLOAD]) for *_, message in federation.sent) == 1 + 8
+
+
+def test_sparse_graph_aborts_past_its_dropout_bound_and_sets_its_own_threshold(federate):
+    drops = dict.fromkeys(range(3), Stage.UPLOAD)
+    federation = federate(drops, protocol=SecureAggregation(sparse={}), count=20)
+    with pytest.raises(RoundAborted, match="threshold of 18"):
+        federation.round()
+    with pytest.raises(InputError, match="Remove one"):
+        SecureAggregation(sparse={}, threshold=15).check(federation.config)
+
+
 @pytest.mark.parametrize("stage", Stage)
-def test_round_below_the_threshold_aborts_and_reveals_nothing(stage):
-    federation = Federation(dict.fromkeys([0, 2, 4], stage))
+def test_client_refuses_a_message_replayed_from_an_earlier_round(stage, federate):
+    federation = federate()
+    federation.round(1)
+    old = {at: message for client, at, message in federation.sent if client == 0}
+    federation.round(2)
+    (reply,) = federation.grid.send_and_receive([old[stage]])
+    assert "Refused" in reply.error.reason
+
+
+@given(st.lists(st.sampled_from(Stage), min_size=1, max_size=3))
+def test_client_answers_nothing_of_a_recorded_round_but_a_fresh_start(federate, stages):
+    federation = federate(count=2)
+    federation.round()
+    old = {stage: message for client, stage, message in federation.sent if client == 0}
+    replies = federation.grid.send_and_receive([old[stage] for stage in stages])
+    assert [r.has_error() for r in replies] == [stage != Stage.ADVERTISE for stage in stages]
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_round_below_the_threshold_aborts_and_reveals_nothing(stage, federate):
+    federation = federate(dict.fromkeys([0, 2, 4], stage))
     with pytest.raises(RoundAborted, match=f"2 clients finished the {stage} stage"):
         federation.round()
-    assert federation.asked[-1] == stage
+    assert federation.sent[-1][1] == stage
     assert all(upload.masked for upload in federation.heard)
 
 
-def test_uploads_cost_four_bytes_a_value_look_random_and_change_every_round():
-    federation = Federation()
+def test_uploads_cost_four_bytes_a_value_look_random_and_change_every_round(federate):
+    federation = federate()
     federation.round(1)
-    assert federation.exchange.traffic.received_bytes < CLIENTS * (4 * SIZE + 1200)
+    assert federation.exchange.traffic.received_bytes < 5 * (4 * 5000 + 1200)
     federation.round(2)
     first, second = (u.update["w"] for u in federation.heard if u.target == 0)
     assert abs(np.corrcoef(first, federation.clients[0].values)[0, 1]) < 0.1
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
 
 
-def test_overflow_is_reported_with_its_fix():
+def test_overflow_is_reported_with_its_fix(federate):
     with pytest.raises(RunError, match=r"outside ±1.*max_value"):
-        Federation(size=1.0).round()
+        federate(size=1.0).round()
 
 
-def test_a_round_is_repeated_only_for_the_same_survivors():
-    federation = Federation()
+def test_a_round_is_repeated_only_for_the_same_survivors(federate):
+    federation = federate()
     assert np.array_equal(federation.round(1), federation.round(1))
     federation.drops[4] = Stage.UPLOAD
     with pytest.raises(RoundAborted):
@@ -125,13 +112,33 @@ def test_a_round_is_repeated_only_for_the_same_survivors():
 @pytest.mark.parametrize(
     "content", [{}, {PAYLOAD: ConfigRecord({"1": "x"}), MASKED: to_record({MASKED: np.ones(3)})}]
 )
-def test_malformed_reply_is_dropped_like_a_missing_one(stage, content):
-    garbled = Federation(garbled=(1, stage, RecordDict(content)))
-    assert np.array_equal(garbled.round(), Federation({1: stage}).round())
+def test_malformed_reply_is_dropped_like_a_missing_one(stage, content, federate):
+    garbled = federate(garbled=(1, stage, RecordDict(content)))
+    assert np.array_equal(garbled.round(), federate({1: stage}).round())
     assert list(garbled.exchange.traffic.dropped) == [1]
 
 
-def test_client_refuses_a_server_that_skips_the_protocol():
-    federation = Federation()
+def test_client_refuses_a_server_that_skips_the_protocol(federate):
+    federation = federate()
     replies = federation.grid.send_and_receive(federation.orders())
-    assert [reply.has_error() for reply in replies] == [True] * CLIENTS
+    assert [reply.has_error() for reply in replies] == [True] * 5
+
+
+def test_malicious_server_isolates_a_client_unless_masks_are_bound_to_the_model(run_small, root):
+    def read(bound):
+        run = run_small(
+            f"strategy={root / 'strategies/isolate.py'}:Isolate",
+            "strategy.victim=1",
+            "attacks=span_check",
+            "eavesdrop.clients=[]",
+            f"defenses.secure_aggregation.bind_to_model={bound}",
+        )
+        assert run.server.rounds()[1].misled == (0, 2)
+        assert "the real weights went only to client 1" in run.report.read_text(encoding="utf-8")
+        (finding,) = run.server.findings(1)
+        victims = {truth.ids for _, truth in run.private.truths(1, (1,))}
+        return {sentence.ids for sentence in finding.guess.sequences}, victims
+
+    found, victims = read(bound=False)
+    assert found == victims
+    assert not read(bound=True)[0]

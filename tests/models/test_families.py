@@ -8,6 +8,8 @@ import fedsim
 from fedsim import InputError
 from fedsim.attacks.sequences.prefix_store import PrefixStore
 from fedsim.data.messages import generate_messages
+from fedsim.defenses.clipping import clipped_gradient_sum
+from fedsim.models.model import Example
 
 SIZE = {"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
 SIZE |= {"intermediate_size": 256, "initializer_range": 0.1}
@@ -56,10 +58,26 @@ def test_sentences_are_read_again_from_a_recorded_round(family, settings, folder
     assert again.guess == run.server.findings(1)[0].guess
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "llama"])
-def test_dp_sgd_trains_every_family(family, folders, run_small):
-    run = run_small(f"model.name={folders[family]}", CLASSIFY, "defenses.dp_sgd.noise_multiplier=2")
-    assert run.server.rounds()[1].contributors == (0, 1, 2)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bert", {"task": "classification"}),
+        ("distilbert", {"task": "classification"}),
+        ("llama", {}),
+        ("llama", {"lora": {}}),
+    ],
+)
+def test_every_familys_gradients_are_clipped_as_a_loop_would(family, options, folders, texts):
+    model = fedsim.load_model(str(folders[family]), **options)
+    parameters = list(model.trainable().values())
+    batch = [Example(model.encode(text), n % 2) for n, text in enumerate(texts[:3])]
+    expected = [torch.zeros_like(parameter) for parameter in parameters]
+    for example in batch:
+        parts = torch.autograd.grad(model.losses([example])[0].sum(), parameters)
+        for total, part in zip(expected, parts, strict=True):
+            total += 0.01 * part / torch.nn.utils.get_total_norm(parts)
+    actual = clipped_gradient_sum(model, parameters, batch, clip=0.01)
+    torch.testing.assert_close(actual, expected, atol=1e-7, rtol=1e-3)
 
 
 def test_llama_is_run_piece_by_piece_as_hugging_face_runs_it(folders):

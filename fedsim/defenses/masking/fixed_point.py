@@ -1,11 +1,13 @@
 """Real updates as integers modulo 2³², at the finest scale that cannot overflow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-_CHUNK = 1 << 16
+_CHUNK = 1 << 15
+_FLOAT_ROUNDING = 512  # units; two float32 roundings of values that sum to 2³¹, twice over
 
 
 class OutOfRange(ValueError):
@@ -30,21 +32,25 @@ class FixedPoint:
     @property
     def scale(self) -> float:
         """Integer units in 1.0."""
-        return (2**31 - 1 - self.cohort) / self.max_value
+        return (2**31 - _FLOAT_ROUNDING - self.cohort) / self.max_value
 
-    def encode(self, values: NDArray[np.float32], *, share: float) -> NDArray[np.uint32]:
-        """Return `share` times the values, rounded."""
+    def encode(self, parts: Sequence[NDArray[np.float32]], *, share: float) -> NDArray[np.uint32]:
+        """Return `share` times the values, rounded and joined."""
         if not 0 < share <= 1:
             raise ValueError(f"a share of the weight lies in (0, 1], but is {share}")
-        # Written so that NaN fails too. The message leaves out the value, which is private.
-        if not (-self.max_value <= float(values.min()) and float(values.max()) <= self.max_value):
-            raise OutOfRange(f"an entry of its update is outside ±{self.max_value:g}")
-        encoded = np.empty(len(values), np.int32)
-        for start in range(0, len(values), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            encoded[part] = np.rint(values[part].astype(np.float64) * (share * self.scale))
+        encoded, done = np.empty(sum(map(np.size, parts)), np.int32), 0
+        scaled, flat = np.empty(_CHUNK, np.float32), map(np.ravel, parts)
+        for part in (v[at : at + _CHUNK] for v in flat for at in range(0, len(v), _CHUNK)):
+            # Written so that NaN fails too. The message leaves out the value, which is private.
+            if not (-self.max_value <= float(part.min()) and float(part.max()) <= self.max_value):
+                raise OutOfRange(f"an entry of its update is outside ±{self.max_value:g}")
+            units = np.multiply(part, np.float32(share * self.scale), scaled[: len(part)])
+            encoded[done : done + len(part)] = np.rint(units, units)
+            done += len(part)
         return encoded.view(np.uint32)
 
-    def decode(self, total: NDArray[np.uint32], *, share: float) -> NDArray[np.float32]:
+    def decode(
+        self, total: NDArray[np.uint32], *, share: float, clients: int = 1
+    ) -> NDArray[np.float32]:
         """Return the weighted mean of clients whose shares sum to `share`."""
-        return total.view(np.int32).astype(np.float32) * np.float32(1 / (share * self.scale))
+        return np.multiply(total.view(np.int32), 1 / (share * self.scale), dtype=np.float32)

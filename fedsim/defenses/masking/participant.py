@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedsim.defenses.masking import shamir
 from fedsim.defenses.masking.primitives import (
+    Mask,
     agree,
-    apply_mask,
+    apply_masks,
     new_secret,
     public_key,
     seal,
@@ -30,11 +31,13 @@ class PublicKeys(NamedTuple):
     mask: bytes
 
 
-def apply_pair_mask(
-    vector: NDArray[np.uint32], secret: bytes, peer_key: bytes, *, own: int, peer: int
-) -> None:
-    """Apply client `own`'s half of the mask that it shares with `peer`."""
-    apply_mask(vector, agree(secret, peer_key, purpose="mask"), subtract=own > peer)
+def pair_mask(secret: bytes, peer_key: bytes, *, own: int, peer: int, model: str) -> Mask:
+    """Return client `own`'s half of the mask that it shares with `peer`.
+
+    The halves cancel only if both name the same `model`, which defeats a server that sends
+    clients different weights (Pasquini, Francati and Ateniese, 2022).
+    """
+    return Mask(agree(secret, peer_key, purpose=f"mask {model}"), subtract=own > peer)
 
 
 class Participant(BaseModel):
@@ -61,7 +64,7 @@ class Participant(BaseModel):
         return self._keys()
 
     def share(self, roster: Mapping[int, PublicKeys]) -> dict[int, bytes]:
-        """Stage 2: given everyone's keys, return sealed shares of our secrets for each peer."""
+        """Stage 2: given our neighbors' keys, return sealed shares of our secrets for each peer."""
         self._enter(2)
         self._require_threshold(len(roster))
         if 2 * self.threshold <= len(roster):
@@ -81,29 +84,29 @@ class Participant(BaseModel):
             for peer in roster.keys() - {self.client}
         }
 
-    def mask(self, vector: NDArray[np.uint32], inbox: Mapping[int, bytes]) -> NDArray[np.uint32]:
-        """Stage 3: given the peers' sealed shares, return `vector` masked."""
+    def mask(
+        self, vector: NDArray[np.uint32], inbox: Mapping[int, bytes], *, model: str = ""
+    ) -> None:
+        """Stage 3: given the peers' sealed shares and the weights' hash, mask `vector` in place."""
         self._enter(3)
         if not inbox.keys() <= self.roster.keys() - {self.client}:
             raise Refused("shares came from outside the roster")
         self._require_threshold(len(inbox) + 1)
-        masked = vector.copy()
-        apply_mask(masked, self.own_seed)
+        masks = [Mask(self.own_seed)]
         for peer, box in inbox.items():
             try:
                 self.held[peer] = unseal(self._channel(peer), box, label=f"{peer}>{self.client}")
-            except InvalidTag:
+            except (InvalidTag, ValueError):
                 raise Refused(f"the shares from client {peer} were tampered with") from None
-            apply_pair_mask(
-                masked, self.mask_secret, self.roster[peer].mask, own=self.client, peer=peer
-            )
-        return masked
+            key = self.roster[peer].mask
+            masks.append(pair_mask(self.mask_secret, key, own=self.client, peer=peer, model=model))
+        apply_masks(vector, masks)
 
     def unmask(self, survivors: Collection[int]) -> dict[int, bytes]:
         """Stage 4: return a share of each survivor's own seed and each dropout's mask secret."""
         self._enter(4)
-        alive = set(survivors)
-        if self.client not in alive or not alive <= self.held.keys():
+        alive = self.held.keys() & survivors
+        if self.client not in alive:
             raise Refused("the survivors are not this round's clients")
         self._require_threshold(len(alive))
         return {

@@ -1,6 +1,8 @@
 """Key agreement, masks and sealed boxes, from `cryptography`."""
 
 import os
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -11,7 +13,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
 _NONCE = 12
-_CHUNK = 1 << 16  # words; small enough to stay in the cache
+_CHUNK = 1 << 15  # words; small enough to stay in the cache
 
 
 def new_secret() -> bytes:
@@ -52,10 +54,25 @@ class Keystream:
         """Return the next `count` words."""
         return np.frombuffer(self._cipher.update(bytes(4 * count)), "<u4")
 
+    def write(self, zeros: memoryview, out: bytearray) -> None:
+        """Put the next `len(zeros)` bytes into `out`, which needs a block to spare."""
+        self._cipher.update_into(zeros, out)
 
-def apply_mask(vector: NDArray[np.uint32], seed: bytes, *, subtract: bool = False) -> None:
-    """Add or subtract the mask that `seed` expands to, in place, modulo 2³²."""
-    stream, combine = Keystream(seed), np.subtract if subtract else np.add
+
+class Mask(NamedTuple):
+    """The words that a seed expands to, and their sign."""
+
+    seed: bytes
+    subtract: bool = False
+
+
+def apply_masks(vector: NDArray[np.uint32], masks: Iterable[Mask]) -> None:
+    """Add or subtract masks in place, modulo 2³², in one pass over the vector."""
+    streams = [(Keystream(m.seed), np.subtract if m.subtract else np.add) for m in masks]
+    zeros, buffer = memoryview(bytes(4 * _CHUNK)), bytearray(4 * _CHUNK + 16)
+    words = np.frombuffer(buffer, "<u4")
     for start in range(0, len(vector), _CHUNK):
         part = vector[start : start + _CHUNK]
-        combine(part, stream.words(len(part)), out=part)
+        for stream, combine in streams:
+            stream.write(zeros[: part.nbytes], buffer)
+            combine(part, words[: len(part)], out=part)

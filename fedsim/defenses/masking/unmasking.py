@@ -1,13 +1,14 @@
 """The server's side: taking the masks off the sum."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.defenses.masking import shamir
-from fedsim.defenses.masking.participant import PublicKeys, apply_pair_mask
-from fedsim.defenses.masking.primitives import apply_mask, public_key
+from fedsim.defenses.masking.participant import PublicKeys, pair_mask
+from fedsim.defenses.masking.primitives import Mask, apply_masks, public_key
 
 
 def remove_masks(
@@ -16,6 +17,9 @@ def remove_masks(
     sharers: Mapping[int, PublicKeys],
     survivors: Collection[int],
     revealed: Mapping[int, Mapping[int, bytes]],
+    threshold: int,
+    neighbors: Mapping[int, Collection[int]],
+    model: str = "",
 ) -> None:
     """Turn the sum of the masked uploads into the sum of the updates, in place.
 
@@ -23,15 +27,30 @@ def remove_masks(
         total: The survivors' uploads, added modulo 2³².
         sharers: The clients that finished stage 2, whose pairwise masks are in the uploads.
         survivors: Those of them that uploaded.
-        revealed: At least a threshold of stage 4 answers, by the client that gave them.
+        revealed: The answers to stage 4, by the client that gave them.
+        threshold: The shares that rebuild a secret.
+        neighbors: With whom each client masked.
+        model: The hash of the weights, if the masks are bound to it.
     """
+    held: dict[int, dict[int, bytes]] = defaultdict(dict)
+    for holder, shares in revealed.items():
+        for client, share in shares.items():
+            if len(held[client]) < threshold:
+                held[client][holder] = share
+
+    alive, masks = set(survivors), list[Mask]()
     for client, keys in sharers.items():
-        secret = shamir.combine({holder: shares[client] for holder, shares in revealed.items()})
-        if client in survivors:
-            apply_mask(total, secret, subtract=True)
+        if len(held[client]) < threshold:
+            raise ValueError(f"too few of client {client}'s neighbors are left")
+        secret = shamir.combine(held[client])
+        if client in alive:
+            masks.append(Mask(secret, subtract=True))
             continue
         if public_key(secret) != keys.mask:
             raise ValueError(f"the shares do not rebuild client {client}'s key")
         # Add the halves that the dropout never sent.
-        for peer in survivors:
-            apply_pair_mask(total, secret, sharers[peer].mask, own=client, peer=peer)
+        masks += (
+            pair_mask(secret, sharers[peer].mask, own=client, peer=peer, model=model)
+            for peer in alive.intersection(neighbors[client])
+        )
+    apply_masks(total, masks)

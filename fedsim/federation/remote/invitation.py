@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from fedsim import plugins
 from fedsim.config import PublicConfig
+from fedsim.defenses.base import Defense
+from fedsim.defenses.noise_settings import NoiseSettings
 from fedsim.errors import InputError
 from fedsim.guess import Frozen
 
@@ -56,11 +58,13 @@ def for_other_machines(config: C) -> C:
                 f"defenses: '{plugins.short_name(name)}' is a file, which other machines lack. "
                 "Install it on each as a package with an entry point."
             )
-    if (options := config.defenses.get("dp_sgd")) is None:
-        return config
-    if options.get("noise") == "seeded":
-        raise InputError(
-            "defenses.dp_sgd.noise: across machines, noise is cryptographic. Remove the key."
-        )
-    defenses = config.defenses | {"dp_sgd": options | {"noise": "cryptographic"}}
+    defenses = dict(config.defenses)
+    for name, options in config.defenses.items():
+        if not issubclass(plugins.find("defenses", name, Defense), NoiseSettings):
+            continue
+        if options.get("noise") == "seeded":
+            raise InputError(
+                f"defenses.{name}.noise: across machines, noise is cryptographic. Remove the key."
+            )
+        defenses[name] = options | {"noise": "cryptographic"}
     return config.model_copy(update={"defenses": defenses})

@@ -1,85 +1,66 @@
 """The server's side: a grid that turns one train exchange into four."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Set
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.defenses.masking.graph import neighborhoods
 from fedsim.defenses.masking.participant import PublicKeys
+from fedsim.defenses.masking.rules import Rules
 from fedsim.defenses.masking.shamir import SHARE_BYTES
 from fedsim.defenses.masking.unmasking import remove_masks
-from fedsim.errors import RunError
-from fedsim.federation.protocol import Exchange, GridDecorator, RoundAborted, Unusable
-from fedsim.federation.secure.messages import (
-    KEY,
-    MASKED,
-    OUT_OF_RANGE,
-    PAYLOAD,
-    Stage,
-    pack,
-    public_keys,
-    unpack,
-)
+from fedsim.federation.protocol import Exchange, RoundAborted, Unusable
+from fedsim.federation.secure.messages import Stage, model_hash, public_keys, unpack
+from fedsim.federation.secure.stages import StagedGrid
 from fedsim.update import Upload, unflatten
-from fedsim.wire import to_record
-
-T = TypeVar("T")
 
 
-class MaskingGrid(GridDecorator):
+class MaskingGrid(StagedGrid):
     """Answers one round's train messages with a single reply: the weighted mean Δθ."""
 
-    def __init__(
-        self, inner: Grid, exchange: Exchange, *, threshold: int, encoding: FixedPoint
-    ) -> None:
-        super().__init__(inner)
-        self._exchange, self._threshold, self._encoding = exchange, threshold, encoding
-        self._nodes = {member.client: node for node, member in exchange.cohort.items()}
-        self._weights = {member.client: member.weight for member in exchange.cohort.values()}
-        self._size = sum(map(math.prod, exchange.layout.values()))
-        self._timeout: float | None = None
+    def __init__(self, inner: Grid, exchange: Exchange, rules: Rules) -> None:
+        super().__init__(inner, exchange, rules.encoding, rules.quorum)
+        self._rules = rules
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        exchange, self._timeout = self._exchange, timeout
-        orders = {exchange.cohort[m.metadata.dst_node_id].client: m for m in messages}
+        rules, orders = self._rules, self._begin(messages, timeout)
+        near = neighborhoods(orders, cohort=rules.cohort, degree=rules.degree)
 
         roster = self._ask(Stage.ADVERTISE, {c: self._content() for c in orders}, _read_keys)
-        all_keys = {client: b"".join(keys) for client, keys in roster.items()}
+        keys = {client: b"".join(both) for client, both in roster.items()}
         boxes = self._ask(
             Stage.SHARE,
-            {client: self._content(all_keys) for client in roster},
-            lambda client, reply: _read_payload(reply, roster.keys() - {client}),
+            {c: self._content({peer: keys[peer] for peer in near[c] & keys.keys()}) for c in keys},
+            lambda client, reply: _read_payload(reply, (near[client] & keys.keys()) - {client}),
         )
 
-        whole = sum(self._weights[client] for client in boxes)
-        shares = {client: self._weights[client] / whole for client in boxes}
+        shares = self._shares(boxes)
         total, survivors = self._add_uploads(orders, boxes, shares)
-
         revealed = self._ask(
             Stage.UNMASK,
             {client: self._content(survivors=survivors) for client in survivors},
-            lambda client, reply: _read_shares(reply, boxes.keys()),
+            lambda client, reply: _read_shares(reply, near[client] & boxes.keys()),
         )
-        sharers = {client: roster[client] for client in boxes}
+        # Only a dropout's masks are rebuilt, so only then is the hash needed.
+        hashed = rules.bind_to_model and len(survivors) < len(boxes)
         try:
-            remove_masks(total, sharers=sharers, survivors=survivors, revealed=revealed)
+            remove_masks(
+                total,
+                sharers={client: roster[client] for client in boxes},
+                survivors=survivors,
+                revealed=revealed,
+                threshold=rules.threshold,
+                neighbors=near,
+                model=model_hash(orders[survivors[0]].content) if hashed else "",
+            )
         except ValueError as reason:
             raise RoundAborted(str(reason)) from None
-
-        weight = sum(self._weights[client] for client in survivors)
-        mean = unflatten(self._encoding.decode(total, share=weight / whole), exchange.layout)
-        exchange.traffic.contributors = survivors
-        exchange.overhear(Upload("sum", tuple(survivors), mean))
-        metrics = MetricRecord({"num-examples": weight})
-        content = RecordDict({"arrays": to_record(mean), "metrics": metrics})
-        return [Message(content, reply_to=orders[survivors[0]])]
+        return [self._finish(total, survivors, shares, orders)]
 
     def _add_uploads(
         self,
@@ -89,63 +70,26 @@ class MaskingGrid(GridDecorator):
     ) -> tuple[NDArray[np.uint32], list[int]]:
         """Have the clients train, and return the sum of their masked uploads, and who sent them."""
         requests = {}
-        for client in boxes:
-            inbox = {sender: sealed[client] for sender, sealed in boxes.items() if sender != client}
+        for client, peers in boxes.items():
+            inbox = {peer: boxes[peer][client] for peer in peers if peer in boxes}
             requests[client] = self._content(inbox, share=shares[client])
             requests[client].update(orders[client].content)
 
         exchange, survivors = self._exchange, []
-        total = np.zeros(self._size, np.uint32)
+        total = np.zeros(exchange.size, np.uint32)
         for client, masked in self._send(Stage.UPLOAD, requests, self._read_upload):
             total += masked
             survivors.append(client)
-            as_if_plain = self._encoding.decode(masked, share=shares[client])
-            exchange.overhear(
-                Upload(client, (client,), unflatten(as_if_plain, exchange.layout), True)
-            )
-        self._require_threshold(Stage.UPLOAD, len(survivors))
+            if exchange.attacks(client):
+                as_if_plain = self._encoding.decode(masked, share=shares[client])
+                update = unflatten(as_if_plain, exchange.layout)
+                exchange.overhear(Upload(client, (client,), update, masked=True))
+        self._require_quorum(Stage.UPLOAD, len(survivors))
         return total, survivors
 
-    def _content(
-        self, payload: Mapping[int, bytes] | None = None, **settings: float | list[int]
-    ) -> RecordDict:
-        request = ConfigRecord({"round": self._exchange.round, **settings})
-        return RecordDict({KEY: request, PAYLOAD: pack(payload or {})})
-
     def _read_upload(self, client: int, reply: Message) -> NDArray[np.uint32]:
-        if KEY in reply.content:
-            raise RunError(
-                f"Client {client} cannot join the secure sum: "
-                f"{reply.content.config_records[KEY][OUT_OF_RANGE]!s}. Raise "
-                "defenses.secure_aggregation.max_value, or lower clients.lr."
-            )
-        masked = reply.content.array_records[MASKED][MASKED].numpy()
-        if masked.shape != (self._size,) or masked.dtype != np.uint32:
-            raise Unusable("its upload has the wrong size or type")
-        return masked
-
-    def _ask(
-        self, stage: Stage, requests: Mapping[int, RecordDict], read: Callable[[int, Message], T]
-    ) -> dict[int, T]:
-        replies = dict(self._send(stage, requests, read))
-        self._require_threshold(stage, len(replies))
-        return replies
-
-    def _send(
-        self, stage: Stage, requests: Mapping[int, RecordDict], read: Callable[[int, Message], T]
-    ) -> Iterator[tuple[int, T]]:
-        messages = []
-        for client, content in requests.items():
-            content.config_records[KEY]["stage"] = stage.value
-            messages.append(Message(content, self._nodes[client], MessageType.TRAIN))
-        return self._exchange.collect(self.inner, messages, read, timeout=self._timeout)
-
-    def _require_threshold(self, stage: Stage, clients: int) -> None:
-        if clients < self._threshold:
-            raise RoundAborted(
-                f"{clients} clients finished the {stage} stage, "
-                f"fewer than the threshold of {self._threshold}"
-            )
+        self._require_in_range(client, reply, defense="secure_aggregation")
+        return self._read_integers(client, reply)
 
 
 def _read_keys(client: int, reply: Message) -> PublicKeys:

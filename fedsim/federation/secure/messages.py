@@ -1,5 +1,6 @@
 """The names and encodings that both ends of secure aggregation use."""
 
+import hashlib
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import cast
@@ -30,6 +31,16 @@ class Stage(StrEnum):
 def is_training(message: Message) -> bool:
     """Whether a message's type is `train`, or `train.` and an action."""
     return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def model_hash(content: RecordDict) -> str:
+    """Return the SHA-256 of the weights in an order to train."""
+    digest = hashlib.sha256()
+    for record in content.array_records.values():
+        for name in sorted(record):
+            digest.update(f"{len(name)} {name} {len(record[name].data)} ".encode())
+            digest.update(record[name].data)
+    return digest.hexdigest()
 
 
 def pack(by_client: Mapping[int, bytes]) -> ConfigRecord:

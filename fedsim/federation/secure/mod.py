@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
+from numpy.typing import NDArray
 
-from fedsim.defenses.masking.fixed_point import FixedPoint, OutOfRange
+from fedsim.defenses.masking.fixed_point import OutOfRange
 from fedsim.defenses.masking.participant import Participant, Refused
+from fedsim.defenses.masking.rules import Encoding, Rules
 from fedsim.federation.secure.messages import (
     KEY,
     MASKED,
@@ -16,21 +19,20 @@ from fedsim.federation.secure.messages import (
     PAYLOAD,
     Stage,
     is_training,
+    model_hash,
     pack,
     public_keys,
     unpack,
 )
 from fedsim.ledger import Ledger
-from fedsim.update import flatten
-from fedsim.wire import arrays_in
+from fedsim.wire import FOR_MOD, arrays_in, to_array
 
 
 @dataclass(frozen=True)
 class MaskingMod:
-    """Answers the four stages. The threshold is the client's own, so a server cannot lower it."""
+    """Answers the four stages. The rules are the client's own, so a server cannot weaken them."""
 
-    threshold: int
-    encoding: FixedPoint
+    rules: Rules
     ledger: Callable[[int], Ledger] | None
 
     def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
@@ -55,14 +57,11 @@ class MaskingMod:
                     {PAYLOAD: pack(participant.share(public_keys(message.content)))}
                 )
             case Stage.UPLOAD:
-                answer = self._upload(participant, message, train(message, context))
+                answer = self._upload(participant, message, lambda: train(message, context))
             case Stage.UNMASK:
-                survivors = set(cast(list[int], request["survivors"]))
-                shares = participant.unmask(survivors)
-                # Two sums of one round over different survivors would reveal a client.
+                shares = participant.unmask(cast(list[int], request["survivors"]))
                 ledger = self.ledger(participant.client) if self.ledger else None
-                if ledger and not ledger.commit_to(server_round, survivors):
-                    raise Refused("this round was already unmasked for other survivors")
+                accept_survivors(request, self.rules.quorum, ledger)
                 return Message(RecordDict({PAYLOAD: pack(shares)}), reply_to=message)
         state["participant"] = participant.model_dump_json()
         return Message(answer, reply_to=message)
@@ -70,20 +69,44 @@ class MaskingMod:
     def _participant(self, stage: Stage, server_round: int, context: Context) -> Participant:
         state = context.state.config_records.get(KEY, ConfigRecord({"round": 0, "participant": ""}))
         if stage is Stage.ADVERTISE:
+            # A resumed server repeats its last round at most. Another's app may count anew.
+            if self.ledger and server_round < cast(int, state["round"]):
+                raise Refused(f"round {server_round} is over")
             context.state[KEY] = ConfigRecord({"round": server_round})
             client = int(context.node_config["partition-id"])
-            return Participant(client=client, threshold=self.threshold)
+            return Participant(client=client, threshold=self.rules.threshold)
         if server_round != state["round"] or not state["participant"]:
             raise Refused(f"the {stage} stage is out of order")
         return Participant.model_validate_json(cast(str, state["participant"]))
 
-    def _upload(self, participant: Participant, request: Message, trained: Message) -> RecordDict:
-        if trained.has_error():
-            raise RuntimeError(trained.error.reason)
-        share = cast(float, request.content.config_records[KEY]["share"])
+    def _upload(
+        self, participant: Participant, request: Message, train: Callable[[], Message]
+    ) -> RecordDict:
+        model = model_hash(request.content) if self.rules.bind_to_model else ""
         try:
-            encoded = self.encoding.encode(flatten(arrays_in(trained)), share=share)
+            vector = encoded_update(self.rules.encoding, request, train)
         except OutOfRange as error:
             return RecordDict({KEY: ConfigRecord({OUT_OF_RANGE: str(error)})})
-        masked = participant.mask(encoded, unpack(request.content))
-        return RecordDict({MASKED: ArrayRecord({MASKED: Array(masked)})})
+        participant.mask(vector, unpack(request.content), model=model)
+        return RecordDict({MASKED: ArrayRecord({MASKED: to_array(vector)})})
+
+
+def encoded_update(
+    encoding: Encoding, request: Message, train: Callable[[], Message]
+) -> NDArray[np.uint32]:
+    """Have the app train, and return its update as integers, or raise `OutOfRange`."""
+    request.content[FOR_MOD] = ConfigRecord()
+    if (trained := train()).has_error():
+        raise RuntimeError(trained.error.reason)
+    share = cast(float, request.content.config_records[KEY]["share"])
+    update = arrays_in(trained)
+    return encoding.encode([update[name] for name in sorted(update)], share=share)
+
+
+def accept_survivors(request: ConfigRecord, quorum: int, ledger: Ledger | None) -> None:
+    """Refuse to open a sum of too few clients, or a second one: the difference would be one."""
+    survivors = set(cast(list[int], request["survivors"]))
+    if len(survivors) < quorum:
+        raise Refused(f"{len(survivors)} clients are fewer than the threshold of {quorum}")
+    if ledger and not ledger.commit_to(cast(int, request["round"]), survivors):
+        raise Refused("this round was already unmasked for other survivors")

@@ -1,63 +1,121 @@
 """The `secure_aggregation` defense."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 
 from flwr.clientapp.typing import Mod
 from flwr.serverapp import Grid
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
-from fedsim.config import PublicConfig
+from fedsim.config import PublicConfig, Settings
 from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.defenses.masking.graph import sparse_parameters
+from fedsim.defenses.masking.rules import Encoding, Rules
 from fedsim.errors import InputError
 from fedsim.federation.protocol import AggregationProtocol, Exchange
 from fedsim.federation.secure.grid import MaskingGrid
+from fedsim.federation.secure.messages import Stage
 from fedsim.federation.secure.mod import MaskingMod
 from fedsim.ledger import Ledger
 
 
-class SecureAggregation(AggregationProtocol):
-    """Mask every update, so that the server learns only a round's sum."""
+class Bounds(Settings):
+    """The largest shares of a cohort that a sparse graph must withstand."""
+
+    dropouts: float = Field(0.1, ge=0, lt=0.5)
+    colluding: float = Field(0.05, ge=0, lt=0.5)
+
+    def counts(self, cohort: int) -> dict[str, int]:
+        """Return both as numbers of clients."""
+        return {name: math.floor(share * cohort + 1e-9) for name, share in self}
+
+
+def check_cohort(name: str, cohort: int, threshold: int | None) -> None:
+    """Refuse a sum of one client, and a threshold that is not a majority."""
+    if cohort < 2:
+        raise InputError(
+            f"defenses.{name}: the sum of one client hides nothing. Raise "
+            "clients.count or clients.fraction, so that each round has at least 2."
+        )
+    if threshold is not None and not cohort // 2 < threshold <= cohort:
+        raise InputError(
+            f"defenses.{name}.threshold: is {threshold}, but must be more "
+            f"than half and at most all of a round's {cohort} clients. "
+            f"Choose from {cohort // 2 + 1} to {cohort}."
+        )
+
+
+class Masking(AggregationProtocol):
+    """A protocol that sums under pairwise masks. A subclass chooses the encoding."""
+
+    stages = tuple(Stage)
 
     threshold: int | None = None
     """The fewest clients that can finish a round. Unset: the smallest majority of the cohort."""
+    sparse: Bounds | None = None
+    """Mask with a few neighbors, derived from `{dropouts: 0.1, colluding: 0.05}`."""
+    bind_to_model: bool = True
+    """Derive masks from the weights received, so they cancel only among equal weights."""
+
+    @abstractmethod
+    def encoding(self, config: PublicConfig) -> Encoding:
+        """Return how updates become integers."""
+
+    def check_masking(self, name: str, config: PublicConfig) -> None:
+        """Raise `InputError` if the cohort and the options do not fit."""
+        check_cohort(name, config.clients.cohort_size, self.threshold)
+        if self.sparse and self.threshold is not None:
+            raise InputError(
+                f"defenses.{name}: 'sparse' derives the threshold from its dropouts. Remove one."
+            )
+
+    def quorum(self, config: PublicConfig) -> int:
+        """Return the fewest clients in a sum."""
+        cohort = config.clients.cohort_size
+        if self.sparse:
+            return cohort - self.sparse.counts(cohort)["dropouts"]
+        return cohort // 2 + 1 if self.threshold is None else self.threshold
+
+    def rules(self, config: PublicConfig) -> Rules:
+        """Return the parameters that both ends use."""
+        cohort, quorum = config.clients.cohort_size, self.quorum(config)
+        graph = sparse_parameters(cohort, **self.sparse.counts(cohort)) if self.sparse else None
+        degree, threshold = graph or (None, quorum)
+        return Rules(self.encoding(config), cohort, quorum, threshold, degree, self.bind_to_model)
+
+    def wrap_grid(self, grid: Grid, exchange: Exchange, config: PublicConfig) -> Grid:
+        return MaskingGrid(grid, exchange, self.rules(config))
+
+    def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
+        return MaskingMod(self.rules(config), ledger)
+
+
+class SecureAggregation(Masking):
+    """Mask every update, so that the server learns only a round's sum."""
+
     max_value: PositiveFloat = 1.0
     """The largest size of one entry of an update. A smaller bound gives a finer scale."""
 
     def check(self, config: PublicConfig) -> None:
-        cohort = config.clients.cohort_size
-        if cohort < 2:
-            raise InputError(
-                "defenses.secure_aggregation: the sum of one client hides nothing. Raise "
-                "clients.count or clients.fraction, so that each round has at least 2."
-            )
-        if not cohort // 2 < self._threshold(config) <= cohort:
-            raise InputError(
-                f"defenses.secure_aggregation.threshold: is {self.threshold}, but must be more "
-                f"than half and at most all of a round's {cohort} clients. "
-                f"Choose from {cohort // 2 + 1} to {cohort}."
-            )
+        self.check_masking("secure_aggregation", config)
+
+    def encoding(self, config: PublicConfig) -> FixedPoint:
+        return FixedPoint(self.max_value, config.clients.cohort_size)
 
     def claim(self, config: PublicConfig) -> str:
-        threshold = self._threshold(config)
+        rules, graph = self.rules(config), ""
+        colluders = f"fewer than {rules.threshold}"
+        if self.sparse and rules.degree:
+            colluders = f"at most {self.sparse.counts(rules.cohort)['colluding']}"
+            graph = (
+                f" Each client masks with {rules.degree} neighbors, drawn at random; the chance "
+                "that a round's draw is unsafe is below 2^-40."
+            )
         return (
-            f"The server learns each round's weighted sum over at least {threshold} clients, who "
-            "they were, and their weights, and nothing else. This assumes that it follows the "
-            f"protocol and colludes with fewer than {threshold} clients; colluders can subtract "
-            "their own updates. The sum itself is not private. Updates are rounded to multiples "
-            f"of 1 / 2^{math.log2(self._encoding(config).scale):.1f}."
+            f"The server learns each round's weighted sum over at least {rules.quorum} clients, "
+            "who they are and their weights, and nothing else about their updates. This assumes "
+            f"that it follows the protocol and colludes with {colluders} clients, who can subtract "
+            f"their own updates.{graph} The sum itself is not private. Updates are rounded to "
+            f"multiples of 1 / 2^{math.log2(self.encoding(config).scale):.1f}."
         )
-
-    def wrap_grid(self, grid: Grid, exchange: Exchange, config: PublicConfig) -> Grid:
-        return MaskingGrid(
-            grid, exchange, threshold=self._threshold(config), encoding=self._encoding(config)
-        )
-
-    def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
-        return MaskingMod(self._threshold(config), self._encoding(config), ledger)
-
-    def _threshold(self, config: PublicConfig) -> int:
-        return config.clients.cohort_size // 2 + 1 if self.threshold is None else self.threshold
-
-    def _encoding(self, config: PublicConfig) -> FixedPoint:
-        return FixedPoint(self.max_value, config.clients.cohort_size)

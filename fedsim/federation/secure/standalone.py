@@ -25,6 +25,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.defenses.masking.rules import Rules
 from fedsim.errors import InputError
 from fedsim.federation.protocol import Exchange, GridDecorator, Member, RoundAborted, Unusable
 from fedsim.federation.secure.grid import MaskingGrid
@@ -70,8 +71,10 @@ class SecureSum:
 
         place = cast(dict[str, int], context.state.get(_HOLD, {"client": 0, "cohort": 0}))
         numbered = replace(context, node_config={"partition-id": place["client"]})
-        encoding = FixedPoint(self.max_value, place["cohort"])
-        return MaskingMod(self.threshold, encoding, ledger=None)(message, numbered, release)
+        return MaskingMod(self._rules(place["cohort"]), ledger=None)(message, numbered, release)
+
+    def _rules(self, cohort: int) -> Rules:
+        return Rules(FixedPoint(self.max_value, cohort), cohort, self.threshold, self.threshold)
 
 
 def _train_and_hold(message: Message, context: Context, train: ClientAppCallable) -> Message:
@@ -145,12 +148,8 @@ class _SumGrid(GridDecorator):
             holds.append(Message(content, order.metadata.dst_node_id, order.metadata.message_type))
         told = dict(exchange.collect(self.inner, holds, _read_weight, timeout=timeout))
         cohort = {orders[c].metadata.dst_node_id: Member(c, weight) for c, weight in told.items()}
-        masking = MaskingGrid(
-            self.inner,
-            replace(exchange, cohort=cohort),
-            threshold=self._options.threshold,
-            encoding=FixedPoint(self._options.max_value, len(orders)),
-        )
+        rules = self._options._rules(len(orders))
+        masking = MaskingGrid(self.inner, replace(exchange, cohort=cohort), rules)
         releases = [Message(RecordDict(), node, MessageType.TRAIN) for node in cohort]
         (mean,) = masking.send_and_receive(releases, timeout=timeout)
         return mean

@@ -5,6 +5,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Set
 from itertools import pairwise
+from statistics import median
+
+from torch import Tensor
 
 from fedsim.attacks.sequences.prefix_store import Step
 from fedsim.attacks.sequences.readout.lookup import Memory
@@ -15,6 +18,8 @@ _LEAST_SUPPORT, _LONGEST_LAPSE = 0.5, 1.5
 _FAINT_ENDING, _FAINT_USUAL_ENDING = 0.2, 0.05
 _UNSEEN_TOKEN = 0.45
 _PHRASE = 3
+_VAGUE = 0.3  # the error from which a step's own share says little
+_WHOLE = 0.05  # by which a repeated record's weight may miss a whole number
 
 
 def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step]]:
@@ -26,7 +31,7 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
     """
     store = memory.store
     shares = dict(zip(memory.steps, (memory.fit.weights / scale).tolist(), strict=True))
-    errors = dict(zip(memory.steps, (memory.fit.variances.sqrt() / scale).tolist(), strict=True))
+    errors = dict(zip(memory.steps, _errors(memory, scale).tolist(), strict=True))
     phrases = {step: store.record(step)[-_PHRASE:] for step in shares}
     pooled: dict[Record, float] = defaultdict(float)
     for step, share in shares.items():
@@ -49,7 +54,10 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
                 trust = 1 / (1 + (2 * errors[step]) ** 2) * (1 if position else 0.3)
                 total += credit(step) * trust
             best = max(best, total)
-            outdone = position and shares.get(step, 0) < min(_BREAK_EVEN, rival[step[0]] - 0.5)
+            at_most = (
+                shares[step] + 3 * errors[step] * (errors[step] > _VAGUE) if step in shares else 0
+            )
+            outdone = position and at_most < min(_BREAK_EVEN, rival[step[0]] - 0.5)
             if outdone or total < best - _LONGEST_LAPSE:
                 return -math.inf  # another path explains this stretch, and so what follows
         return total
@@ -81,6 +89,37 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
         if path[-1][1] != usual and (endings := following.pop(store.record(path[-1]), None)):
             path.append(max(endings, key=lambda step: (step[1] == usual, shares[step])))
     return chosen
+
+
+def _errors(memory: Memory, scale: float) -> Tensor:
+    """Return the standard error of each step's share.
+
+    Drift and dropout disturb each step's own value, which the fit takes for exact. That matters
+    most where the model expected the token, so that the value is short.
+    """
+    fit = memory.fit
+    shares, lengths = fit.weights / scale, fit.terms.values.norm(dim=1)
+    errors, single = fit.variances.sqrt() / scale, (shares - 1).abs() < 0.5
+    if not single.any():
+        return errors
+    scatter = 1.5 * ((shares - 1).abs() * lengths)[single].median()
+    return errors.maximum(scatter / lengths.clamp(min=1e-30))
+
+
+def without_echoes(paths: list[list[Step]], memory: Memory, scale: float) -> list[list[Step]]:
+    """Drop a path that repeats another, or its start, unless the weights count it exactly.
+
+    A record in a minibatch of short ones weighs more than the rest, and so looks like two.
+    """
+    shares = dict(zip(memory.steps, (memory.fit.weights / scale).tolist(), strict=True))
+    uses, taken = Counter(step for path in paths for step in path), set[Step]()
+    kept = []
+    for path in sorted(paths, key=len, reverse=True):
+        miscount = median(abs(shares[step] - uses[step]) for step in path[len(path) // 2 :])
+        if path[-1] not in taken or miscount < _WHOLE:
+            kept.append(path)
+        taken.update(path)
+    return kept
 
 
 def usual_ending(last_tokens: Iterable[int]) -> int | None:

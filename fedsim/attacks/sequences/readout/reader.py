@@ -16,7 +16,7 @@ from fedsim.attacks.sequences.readout.head import HeadMemory
 from fedsim.attacks.sequences.readout.lookup import Memory
 from fedsim.attacks.sequences.readout.memory import Terms, Whitening, raw_terms
 from fedsim.attacks.sequences.readout.openings import Openings
-from fedsim.attacks.sequences.readout.paths import choose_paths
+from fedsim.attacks.sequences.readout.paths import choose_paths, without_echoes
 from fedsim.attacks.sequences.readout.repairs import ended, repairs
 from fedsim.attacks.sequences.rearranging import Record
 from fedsim.models.model import Model
@@ -111,6 +111,7 @@ class Reader:
         if self.paths:
             self._offer(ended(self.records))
             self._settle()
+            self.paths = without_echoes(self.paths, self.memory, self.scale)
 
     def _sweep(self, openings: list[Step], caution: search.Caution, budget: Budget) -> None:
         earlier = [step for step in self.memory.steps if len(self._store.paths[step[0]]) == 1]

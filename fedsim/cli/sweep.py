@@ -1,0 +1,58 @@
+"""`fedsim sweep`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedsim.cli.options import Overrides
+from fedsim.errors import RunError
+
+if TYPE_CHECKING:
+    from fedsim.sweeps.grid import Cell
+    from fedsim.sweeps.results import Outcome
+
+_LEFT_OUT = ("#", "ROUGE-L", "Round", "Seeds")  # so that the rest fits a terminal
+
+
+def sweep(
+    config: Annotated[Path, typer.Argument(help="A YAML file, such as configs/sweeps/noise.yaml.")],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder, or one to go on in. Default: runs/NAME."),
+    ] = None,
+) -> None:
+    """Run a grid of settings and seeds, and plot leakage against utility. It resumes."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from fedsim.cli import terminal
+    from fedsim.report import formats
+    from fedsim.text import printable
+
+    def show(number: int, count: int, cell: Cell, outcome: Outcome | None) -> None:
+        start = f"{number}/{count} {cell.label}"
+        if outcome is None:
+            status.update(Text(printable(start)))
+        elif (run := outcome.summary) is None:
+            terminal.say(f"{start} failed. {outcome.error}", "yellow")
+        else:
+            exact = formats.beside_baseline(run.overall("exact_match"))
+            last = formats.utility(run.utility[run.config.rounds], run.utility_metric)
+            terminal.say(f"{start}: exact {exact}, {run.utility_metric} {last}")
+
+    with Console().status("Reading the grid") as status:
+        from fedsim.sweeps import running, tables
+
+        done = running.sweep(config, overrides=overrides or (), out=out, on_cell=show)
+    if done.points:
+        table = {k: v for k, v in tables.columns(done.points).items() if k not in _LEFT_OUT}
+        terminal.say()
+        terminal.table(list(table), zip(*table.values(), strict=True))
+        terminal.say(" ± is a 95% interval over seeds. In brackets: a blind guess.", "dim")
+    terminal.say_path("Report, with CSV, LaTeX and PDF beside it", done.path / "report.html")
+    if failed := sum(bool(outcome.error) for outcome in done.outcomes):
+        raise RunError(f"{failed} of {len(done.outcomes)} cells failed. The report lists them.")

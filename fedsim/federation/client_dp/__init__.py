@@ -1,0 +1,1 @@
+"""Differential privacy for whole clients: noised by the server, or by clients under masks."""

@@ -1,0 +1,68 @@
+"""Distributed DP: each client adds a share of the noise, and masks hide all but the sum."""
+
+from pydantic import NonNegativeInt, PositiveFloat
+
+from fedsim.config import PublicConfig
+from fedsim.defenses.client_level import Lattice
+from fedsim.defenses.noise_settings import NoiseSettings
+from fedsim.errors import InputError
+from fedsim.federation.secure.plugin import Masking
+from fedsim.ledger import Guarantee
+from fedsim.update import Arrays, flatten, unflatten
+
+
+class DistributedDp(NoiseSettings, Masking):
+    """Secure aggregation whose sum is private for each client, against the server too."""
+
+    client_level = True
+    clients_add_noise = True
+
+    clip: PositiveFloat = 0.1
+    """The largest L2 norm of one client's update."""
+    colluding: NonNegativeInt = 0
+    """How many clients may tell the server their noise."""
+
+    def check(self, config: PublicConfig) -> None:
+        self.check_masking("distributed_dp", config)
+        if self._honest(config) < 1:
+            raise InputError(
+                f"defenses.distributed_dp.colluding: a sum may have only {self.quorum(config)} "
+                "clients, and one must keep its noise secret. Lower it, or raise the threshold."
+            )
+        if not self.encoding(config).resolves_noise:
+            raise InputError(
+                "defenses.distributed_dp: each client's noise would be lost in rounding. "
+                "Raise noise_multiplier, or lower epsilon."
+            )
+
+    def claim(self, config: PublicConfig) -> str:
+        return (
+            f"The sums of all rounds together are (ε, {self.delta:g})-differentially private for "
+            "replacing one client's update with zero, so for all its records at once, against the "
+            f"server too. Any {self._honest(config)} clients supply the whole noise, as integers "
+            "added after rounding, so ε holds through any dropouts that leave a sum. This assumes "
+            "that the server follows the protocol and colludes with at most "
+            f"{self._colluding(config)} clients. Who took part is public. {self.noise_caveat}"
+        )
+
+    def encoding(self, config: PublicConfig) -> Lattice:
+        deviation = self._multiplier(config) * self.clip / self._honest(config) ** 0.5
+        return Lattice(self.clip, deviation, config.clients.cohort_size)
+
+    def add_noise(self, update: Arrays, config: PublicConfig, *, seed: int) -> Arrays:
+        noised = self.encoding(config).privatize(flatten(update), self.randomness(seed))
+        return unflatten(noised, {name: array.shape for name, array in update.items()})
+
+    def spent(self, config: PublicConfig, rounds: int) -> Guarantee:
+        return self.spend(self._multiplier(config), rate=1.0, steps=rounds, discrete=True)
+
+    def _multiplier(self, config: PublicConfig) -> float:
+        # The server knows whom it sampled, so sampling earns nothing.
+        return self.multiplier(rate=1.0, steps=config.rounds, discrete=True)
+
+    def _colluding(self, config: PublicConfig) -> int:
+        graph = self.sparse.counts(config.clients.cohort_size)["colluding"] if self.sparse else 0
+        return max(self.colluding, graph)
+
+    def _honest(self, config: PublicConfig) -> int:
+        return self.quorum(config) - self._colluding(config)

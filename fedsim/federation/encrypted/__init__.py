@@ -1,0 +1,1 @@
+"""Homomorphic aggregation in Flower: a grid on the server, and a mod on the client."""

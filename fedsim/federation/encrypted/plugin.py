@@ -1,0 +1,66 @@
+"""The `homomorphic` defense."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from flwr.clientapp.typing import Mod
+from flwr.serverapp import Grid
+from pydantic import PositiveFloat
+
+from fedsim.config import PublicConfig
+from fedsim.defenses.ckks import BYTES_A_VALUE
+from fedsim.defenses.masking.fixed_point import FixedPoint
+from fedsim.errors import InputError
+from fedsim.federation.encrypted.grid import EncryptedGrid
+from fedsim.federation.encrypted.mod import EncryptingMod
+from fedsim.federation.protocol import AggregationProtocol, Exchange
+from fedsim.federation.secure.messages import Stage
+from fedsim.federation.secure.plugin import check_cohort
+from fedsim.ledger import Ledger
+
+
+class Homomorphic(AggregationProtocol):
+    """Encrypt every update with CKKS. The server adds them, and one client decrypts the sum."""
+
+    stages = (Stage.ADVERTISE, Stage.UPLOAD, Stage.UNMASK)
+
+    threshold: int | None = None
+    """The fewest clients that can finish a round. Unset: the smallest majority of the cohort."""
+    max_value: PositiveFloat = 1.0
+    """The largest size of one entry of an update. A smaller bound gives a finer scale."""
+    max_megabytes: PositiveFloat = 500
+    """The largest upload. Each value takes 32 bytes."""
+
+    def check(self, config: PublicConfig) -> None:
+        if not find_spec("tenseal"):
+            raise InputError("defenses.homomorphic: needs TenSEAL. Install fedsim's [ckks] extra.")
+        check_cohort("homomorphic", config.clients.cohort_size, self.threshold)
+
+    def check_update(self, config: PublicConfig, *, values: int) -> None:
+        if (megabytes := values * BYTES_A_VALUE / 1e6) > self.max_megabytes:
+            raise InputError(
+                f"defenses.homomorphic: each client would upload {megabytes:,.0f} MB a round, "
+                f"over max_megabytes ({self.max_megabytes:g}). Train less with model.lora or "
+                "clients.frozen, or use secure_aggregation, which takes an eighth of that."
+            )
+
+    def claim(self, config: PublicConfig) -> str:
+        return (
+            "The server adds ciphertexts and holds no secret key. Each round, the first client "
+            "that answers makes the key and decrypts the weighted sum over at least "
+            f"{self._threshold(config)} clients. That client and the server both learn the sum, "
+            "which is not private. This assumes that the server follows the protocol and does not "
+            "collude with that client, whose key would open every upload."
+        )
+
+    def wrap_grid(self, grid: Grid, exchange: Exchange, config: PublicConfig) -> Grid:
+        return EncryptedGrid(grid, exchange, self._encoding(config), self._threshold(config))
+
+    def client_mod(self, config: PublicConfig, ledger: Callable[[int], Ledger]) -> Mod:
+        return EncryptingMod(self._encoding(config), self._threshold(config), ledger)
+
+    def _threshold(self, config: PublicConfig) -> int:
+        return config.clients.cohort_size // 2 + 1 if self.threshold is None else self.threshold
+
+    def _encoding(self, config: PublicConfig) -> FixedPoint:
+        return FixedPoint(self.max_value, config.clients.cohort_size)

@@ -1,0 +1,56 @@
+"""A private run's twin without DP, so that what the model knew does not pass for learning."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedsim.config import Config
+from fedsim.config_file import load_config, set_key
+from fedsim.errors import InputError, RunError
+from fedsim.launching import federate
+from fedsim.opening import open_run
+from fedsim.preflight import Plan, prepare
+from fedsim.runs.folder import Manifest
+from fedsim.runs.private_files import Reference
+
+_FREE_KEYS = ("clients.lr", "clients.optimizer", "clients.batch_size", "clients.local_steps")
+_known: dict[tuple[str, str], Reference] = {}  # a sweep's cells often share a twin
+
+
+def reference_config(plan: Plan) -> Config | None:
+    """Return the twin's settings, or None if the run needs none or has no data for one."""
+    config, private = plan.config, plan.defenses.private
+    changes = config.reference if isinstance(config.reference, dict) else {}
+    if unknown := sorted(changes.keys() - {*_FREE_KEYS}):
+        raise InputError(f"reference: cannot change '{unknown[0]}'. Use {', '.join(_FREE_KEYS)}.")
+    if not private or config.reference is False or config.engine == "remote":
+        return None
+    values = config.model_dump() | {"engine": "local", "attacks": [], "eavesdrop": {"keep": "none"}}
+    values["defenses"] = {k: v for k, v in config.defenses.items() if k not in private}
+    if "distributed_dp" in private:  # a client that misses a stage of masking sends no update
+        lost = (d for d in values["faults"]["dropouts"] if d["stage"] != "unmask")
+        values["faults"]["dropouts"] = [dropout | {"stage": "upload"} for dropout in lost]
+    for key, value in changes.items():
+        set_key(values, key, value)
+    try:
+        return load_config(values)
+    except InputError as error:
+        raise error.within("reference") from None
+
+
+def train_reference(config: Config, beside: Manifest) -> Reference:
+    """Train the twin in a folder that is then deleted, and return its held-out figures."""
+    key = config.model_dump_json(), beside.data_sha256 + beside.initial_model_sha256
+    if key not in _known:
+        _known[key] = _train(prepare(config))
+    return _known[key]
+
+
+def _train(plan: Plan) -> Reference:
+    with TemporaryDirectory() as folder:
+        run, error = open_run(plan, Path(folder)), ""
+        try:
+            federate(plan, run, lambda: None)
+        except RunError as failure:
+            error = str(failure)
+        figures = (value for log in run.server.rounds() for value in log.utility.values())
+        return Reference(utility=tuple(figures), error=error)

@@ -1,0 +1,1 @@
+"""A grid of runs over settings and seeds, and the report that compares them."""

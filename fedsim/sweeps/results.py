@@ -1,0 +1,141 @@
+"""Cells gathered into points: one for each setting, with intervals over its seeds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, Self
+
+from scipy.stats import t
+
+from fedsim.report.summary import Figure, Summary
+from fedsim.sweeps.grid import Cell, describe
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A cell's results, or why it has none."""
+
+    cell: Cell
+    summary: Summary | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds, its 95% t interval if there are several, and its baseline's mean."""
+
+    mean: float
+    interval: tuple[float, float] | None
+    baseline: float
+    seeds: int
+
+    @classmethod
+    def of(cls, figures: Sequence[Figure], limits: tuple[float, float] = (0, 1)) -> Self:
+        """Summarize one figure from each seed. The interval stays within `limits`."""
+        values, interval = [figure.value for figure in figures], None
+        mean, count = fmean(values), len(values)
+        if count > 1:
+            reach = float(t.ppf(0.975, count - 1)) * stdev(values) / count**0.5
+            interval = max(mean - reach, limits[0]), min(mean + reach, limits[1])
+        return cls(mean, interval, fmean(figure.baseline for figure in figures), count)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting.
+
+    Attributes:
+        number: Its place in the sweep, from 1.
+        setting: Its value for each swept key.
+        runs: Its finished runs, by their folders.
+        leaks: By attack and metric, averaged over the rounds. Masked uploads are left out.
+        utility: After the last round. The baseline is the untrained model.
+        non_private: The same without DP.
+    """
+
+    number: int
+    setting: dict[str, Any]
+    runs: dict[str, Summary]
+    leaks: dict[tuple[str, str], Estimate]
+    utility: Estimate
+    non_private: Estimate | None
+
+    @property
+    def label(self) -> str:
+        """The setting, for people."""
+        return describe(self.setting) or self.first.title
+
+    @property
+    def first(self) -> Summary:
+        """One of its runs, for what they share."""
+        return next(iter(self.runs.values()))
+
+    @property
+    def epsilon(self) -> float | None:
+        """The largest of any seed."""
+        return max(
+            (e for run in self.runs.values() for e in run.any_epsilon.values()), default=None
+        )
+
+    @property
+    def unit(self) -> str:
+        """What `epsilon` protects."""
+        return "record" if self.first.epsilon else "client" if self.first.client_epsilon else ""
+
+    @property
+    def noise(self) -> float | None:
+        """DP-SGD's least noise multiplier."""
+        entries = (entry for run in self.runs.values() for entry in run.last_entries)
+        return min((e.charge.noise_multiplier for e in entries if e.charge), default=None)
+
+    @property
+    def round_cost(self) -> tuple[float, float]:
+        """A round's mean seconds without attacks, and the megabytes that the server received."""
+        logs = [log for run in self.runs.values() for log in run.rounds[1:]]
+        seconds = fmean(log.seconds - log.attack_seconds for log in logs)
+        return seconds, fmean(log.received_bytes for log in logs) / 1e6
+
+    def strongest(self, metric: str) -> Estimate | None:
+        """Return the score of the attack that beats its baseline by most."""
+        scores = (score for (_, kind), score in self.leaks.items() if kind == metric)
+        return max(scores, key=lambda score: score.mean - score.baseline, default=None)
+
+
+def gather(outcomes: Iterable[Outcome]) -> list[Point]:
+    """Return a point for each setting that has a finished run."""
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        groups[json.dumps(outcome.cell.setting, default=str)].append(outcome)
+    finished = (
+        (group[0].cell.setting, {o.cell.name: o.summary for o in group if o.summary})
+        for group in groups.values()
+    )
+    return [_point(n, setting, runs) for n, (setting, runs) in enumerate(finished, 1) if runs]
+
+
+def _point(number: int, setting: dict[str, Any], runs: dict[str, Summary]) -> Point:
+    leaks: dict[tuple[str, str], list[Figure]] = defaultdict(list)
+    utility, non_private = [], []
+    for run in runs.values():
+        rounds: dict[tuple[str, str], list[Figure]] = defaultdict(list)
+        for leak in (leak for leak in run.leaks if leak.view != "masked uploads"):
+            for metric, figure in leak.figures.items():
+                rounds[leak.attack, metric].append(figure)
+        for key, figures in rounds.items():
+            mean = Estimate.of(figures)
+            leaks[key].append(Figure(mean.mean, mean.baseline))
+        untrained, *_, last = run.utility.values()
+        utility.append(Figure(last, untrained))
+        if run.non_private is not None:
+            non_private.append(Figure(run.non_private, untrained))
+    limits = (0, 1) if run.utility_metric == "accuracy" else (1, float("inf"))
+    return Point(
+        number,
+        setting,
+        runs,
+        {key: Estimate.of(figures) for key, figures in leaks.items()},
+        Estimate.of(utility, limits),
+        Estimate.of(non_private, limits) if non_private else None,
+    )

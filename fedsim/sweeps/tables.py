@@ -1,0 +1,102 @@
+"""A sweep's figures as a table for people, as CSV and as LaTeX."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from fedsim.report import formats
+from fedsim.sweeps.grid import describe
+from fedsim.sweeps.results import Estimate, Point
+from fedsim.text import printable
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "ε": r"$\varepsilon$",
+    "±": r"$\pm$",
+    "–": "--",
+}
+
+
+def columns(points: Sequence[Point]) -> dict[str, list[str]]:
+    """Return the table by its headings. A column that no point has is left out."""
+
+    def utility(point: Point, estimate: Estimate | None) -> str:
+        return _spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
+
+    metrics = " or ".join(dict.fromkeys(point.first.utility_metric for point in points))
+    table = {"#": [str(p.number) for p in points], "Setting": [printable(p.label) for p in points]}
+    table["ε"] = [f"{formats.epsilon(p.epsilon)} a {p.unit}" if p.unit else "–" for p in points]
+    for metric, name in formats.SHOWN_METRICS.items():
+        scores = [point.strongest(metric) for point in points]
+        table[name] = [
+            f"{_spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–" for s in scores
+        ]
+    table[metrics.capitalize()] = [utility(point, point.utility) for point in points]
+    table["Untrained"] = [
+        formats.utility(point.utility.baseline, point.first.utility_metric) for point in points
+    ]
+    table["Without DP"] = [utility(point, point.non_private) for point in points]
+    table["Round"] = ["{:.1f} s, {:,.0f} MB".format(*point.round_cost) for point in points]
+    table["Seeds"] = [str(len(point.runs)) for point in points]
+    return {name: cells for name, cells in table.items() if set(cells) - {"–"}}
+
+
+def as_csv(points: Sequence[Point]) -> str:
+    """Return a row for each setting, attack and metric."""
+    keys = list(dict.fromkeys(key for point in points for key in point.setting))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    header = ["point", *keys, "epsilon", "epsilon_unit", "attack", "metric"]
+    writer.writerow(map(_inert, [*header, "mean", "low", "high", "baseline", "seeds"]))
+    for point in points:
+        values = [point.setting.get(key) for key in keys]
+        plain = (str, int, float)
+        shown = (v if isinstance(v, plain) else describe({"": v}).strip() for v in values)
+        start = [point.number, *shown, point.epsilon, point.unit]
+        writer.writerows(map(_inert, [*start, *figure]) for figure in _figures(point))
+    return text.getvalue()
+
+
+def as_latex(points: Sequence[Point]) -> str:
+    """Return the table as a `tabular`, which needs booktabs."""
+    table, escape = columns(points), str.maketrans(_LATEX)
+    rows = [list(table), *zip(*table.values(), strict=True)]
+    head, *body = (" & ".join(cell.translate(escape) for cell in row) + r" \\" for row in rows)
+    start = rf"\begin{{tabular}}{{rl{'r' * (len(table) - 2)}}}"
+    lines = [start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    legend = r"% Needs \usepackage{booktabs}. Means over seeds with 95% intervals; (a blind guess)."
+    return "\n".join([legend, *lines, ""])
+
+
+def _figures(point: Point) -> Iterator[list[object]]:
+    metric = point.first.utility_metric
+    utility = {("", metric): point.utility, ("", f"{metric}_without_dp"): point.non_private}
+    for (attack, name), e in (*point.leaks.items(), *utility.items()):
+        if e:
+            yield [attack, name, e.mean, *(e.interval or (None, None)), e.baseline, e.seeds]
+    for name, value in zip(("round_seconds", "round_megabytes"), point.round_cost, strict=True):
+        yield ["", name, value, None, None, None, len(point.runs)]
+
+
+def _spread(estimate: Estimate | None, show: Callable[[float], str]) -> str:
+    """Return a mean, and how far its interval reaches on the wider side."""
+    if estimate is None:
+        return "–"
+    if estimate.interval is None:
+        return show(estimate.mean)
+    reach = max(abs(end - estimate.mean) for end in estimate.interval)
+    return f"{show(estimate.mean)} ± {show(reach)}"
+
+
+def _inert(value: object) -> object:
+    """Keep a spreadsheet from taking text for a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)

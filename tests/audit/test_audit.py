@@ -1,0 +1,64 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fedsim import InputError, load_config
+from fedsim.audit.auditing import audit
+from fedsim.audit.bounds import separation
+from fedsim.defenses import dp_sgd
+from fedsim.defenses.randomness import Seeded
+
+
+def run_audit(*overrides):
+    settings = {"data": {"max_records": 60}, "defenses": {"dp_sgd": {"noise_multiplier": 2}}}
+    config = load_config(settings, overrides)
+    return audit(config, trials=30, confidence=0.95, on_trial=lambda done: None)
+
+
+def no_clipping(monkeypatch):
+    honest = dp_sgd.clipped_gradient_sum
+    monkeypatch.setattr(dp_sgd, "clipped_gradient_sum", lambda *a, clip: honest(*a, clip=1e30))
+
+
+def a_tenth_of_the_noise(monkeypatch):
+    honest = Seeded.normal
+    monkeypatch.setattr(Seeded, "normal", lambda self, count: honest(self, count) / 10)
+
+
+def noise_repeated_between_rounds(monkeypatch):
+    honest = dp_sgd.DpSgd.train
+
+    def forgetful(self, job):
+        return honest(self, dataclasses.replace(job, history=()))
+
+    monkeypatch.setattr(dp_sgd.DpSgd, "train", forgetful)
+
+
+def test_honest_code_stays_within_its_claim_and_the_canary_shows():
+    found = run_audit("defenses.dp_sgd.noise_multiplier=0.6", "model.task=classification")
+    assert 0 < found.epsilon_lower_bound < found.claimed_epsilon
+    assert not found.refuted
+
+
+@pytest.mark.parametrize(
+    "plant", [no_clipping, a_tenth_of_the_noise, noise_repeated_between_rounds]
+)
+def test_planted_fault_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    found = run_audit()
+    assert found.refuted
+    assert found.epsilon_lower_bound > found.claimed_epsilon
+
+
+def test_bound_covers_the_true_separation_and_comes_near_it():
+    generator = np.random.default_rng(0)
+    draws = (generator.normal(size=(2, 600, 4)) for _ in range(200))
+    bounds = [separation(a, b + 1, practice=100, confidence=0.95) for a, b in draws]
+    assert np.mean(np.array(bounds) > 2) <= 0.05
+    assert np.median(bounds) > 1.6
+
+
+def test_config_without_dp_sgd_is_refused():
+    with pytest.raises(InputError, match="dp_sgd"):
+        run_audit("defenses=top_k")

@@ -1,0 +1,114 @@
+import csv
+import dataclasses
+import json
+
+import pytest
+
+import fedsim
+from fedsim import InputError
+from fedsim.report.summary import Figure
+from fedsim.sweeps import running
+from fedsim.sweeps.axes import find_axes
+from fedsim.sweeps.grid import read_cells
+from fedsim.sweeps.results import Estimate
+from fedsim.sweeps.tables import as_csv, as_latex
+
+NOISE = "defenses.dp_sgd.noise_multiplier"
+CONFIG = {
+    "rounds": 1,
+    "data": {"max_records": 20},
+    "clients": {"count": 1, "batch_size": 4},
+    "attacks": ["embedding_tokens"],
+    "sweep": {NOISE: [1e-4, -1, 3], "seed": [0, 1]},
+}
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """A sweep that was interrupted after one cell, and run again."""
+    out, finished = tmp_path_factory.mktemp("sweep"), {}
+
+    def interrupt(number, count, cell, outcome):
+        if number == 2:
+            raise KeyboardInterrupt
+        if outcome:
+            file = outcome.summary.run.path / "scores.jsonl"
+            finished[file] = file.stat().st_mtime_ns
+
+    with pytest.raises(KeyboardInterrupt):
+        running.sweep(CONFIG, out=out, on_cell=interrupt)
+    assert "5 cells did not run yet" in (out / "report.html").read_text(encoding="utf-8")
+    done = running.sweep(CONFIG, out=out)
+    assert [file.stat().st_mtime_ns for file in finished] == list(finished.values()) != []
+    return done
+
+
+def test_failed_cells_are_listed_and_the_rest_go_on(swept):
+    cells = json.loads((swept.path / "sweep.json").read_bytes())["cells"]
+    assert [cell["status"] for cell in cells] == ["completed", "failed", "completed"] * 2
+    assert fedsim.Run(swept.path / cells[2]["run"]).manifest.status == "completed"
+    page = (swept.path / "report.html").read_text(encoding="utf-8")
+    assert "noise_multiplier -1, seed 1 failed" in page
+
+
+def test_csv_has_the_fall_with_intervals_baselines_and_the_non_private_run(swept):
+    with (swept.path / "results.csv").open(encoding="utf-8") as file:
+        rows = {(row[NOISE], row["metric"]): row for row in csv.DictReader(file)}
+    weak, strong = rows["0.0001", "token_f1"], rows["3", "token_f1"]
+    assert float(weak["mean"]) > 0.7 > float(strong["baseline"]) >= float(strong["mean"])
+    assert float(weak["low"]) < float(weak["mean"]) < float(weak["high"])
+    assert float(weak["epsilon"]) > 1000 > 1 > float(strong["epsilon"])
+    twin = rows["3", "perplexity_without_dp"]
+    assert float(twin["mean"]) < float(rows["3", "perplexity"]["mean"])
+    assert twin["baseline"] == rows["3", "perplexity"]["baseline"]
+
+
+def test_there_is_a_pdf_for_the_trade_off_and_for_each_axis(swept):
+    assert [axis.title for axis in find_axes(swept.points)] == ["Noise multiplier", "ε of a record"]
+    assert [file.read_bytes()[:4] for file in (swept.path / "figures").iterdir()] == [b"%PDF"] * 3
+
+
+def test_users_text_stays_text_in_csv_and_latex(swept):
+    point = dataclasses.replace(swept.points[0], setting={"data.plant": "=1+1 \\input{x} 5%_&"})
+    assert ",'=1+1 " in as_csv([point])
+    assert r"\textbackslash{}input\{x\} 5\%\_\&" in as_latex([point])
+
+
+def test_interval_is_students_and_needs_two_seeds():
+    estimate = Estimate.of([Figure(value, 0.1) for value in (0.4, 0.5, 0.6)])
+    assert estimate.interval == pytest.approx((0.2516, 0.7484), abs=1e-4)
+    assert Estimate.of([Figure(0.4, 0.1)]).interval is None
+
+
+def test_override_fixes_or_replaces_an_axis_and_keeps_the_other_cells_folders():
+    before = {cell.name for cell in read_cells(CONFIG, [])}
+    fewer = read_cells(CONFIG, ["seed=1", f"sweep.{NOISE}=[3, 5]"])
+    assert [(cell.seed, cell.name in before) for cell in fewer] == [(1, True), (1, False)]
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        (None, "give the keys to vary"),
+        ({"clients.lr": 0.1}, "should be a list"),
+        ({"clients.batchsize": [1, 2]}, "Did you mean 'batch_size'"),
+        ({"seed": list(range(200)), "rounds": list(range(200))}, "40,000 cells"),
+    ],
+)
+def test_bad_grid_is_refused_before_anything_is_written(grid, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        running.sweep({"sweep": grid}, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_other_folders_are_left_alone_and_run_names_the_right_command(tmp_path):
+    (tmp_path / "mine.txt").touch()
+    with pytest.raises(InputError, match="already exists"):
+        running.sweep(CONFIG, out=tmp_path)
+    with pytest.raises(InputError, match="Use fedsim sweep"):
+        fedsim.run(CONFIG)
+
+
+def test_shipped_sweeps_are_valid(root):
+    files = list((root / "configs/sweeps").iterdir())
+    assert {cell.error for file in files for cell in read_cells(file, [])} == {""}
