@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.base import Observation
+from fedsim.attacks.censoring import is_pruned
 from fedsim.attacks.layers import input_span
 from fedsim.attacks.sequences.vocabulary import span_tokens
 from fedsim.attacks.subspace import rounding_variance
@@ -55,7 +56,10 @@ def longest_record(observation: Observation) -> int | None:
     if name is None or name not in observation.update:
         return None
     update = observation.update[name]
-    changed = changed_rows(update, rounding_variance(model.parameter(name), update).mean(1))
+    rounding = rounding_variance(model.parameter(name), update).mean(1)
+    changed = changed_rows(update, rounding)
     if not changed.any() or (update != 0).any(1).all():  # noise or weight decay hides the faintest
+        return None
+    if is_pruned(update[changed], rounding[changed]):  # and so may the last rows have been
         return None
     return int(changed.nonzero().max()) + 1 + (model.task == "causal_lm")

@@ -7,11 +7,13 @@ from scipy.stats import chi2, norm
 from torch import Tensor
 
 from fedsim.attacks.base import Attack, Observation
+from fedsim.attacks.censoring import is_pruned
 from fedsim.attacks.subspace import rounding_variance
 from fedsim.guess import Guess
 
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
 _THINNED, _GENEROUS = 0.7, 1.35
+_TWO_KINDS = 4.0  # the ratio of sizes from which rows are of two kinds
 _ROWS_PER_WIDTH = 16  # the largest rows set the covariance; the rest cost time and add little
 
 
@@ -78,6 +80,8 @@ def head_rows(update: Tensor, rounding: Tensor) -> Rows:
     size = update.norm(dim=1, keepdim=True)
     if not size.any():
         return Rows(*[torch.zeros(rows, dtype=torch.bool)] * 3)
+    if is_pruned(update, rounding):
+        return _surviving_rows(size.flatten())
     # Level the large rows, without magnifying the small ones, which are mostly rounding.
     scale = size.hypot(size.quantile(0.99).clamp(min=size.max() * 1e-6))
     large = size.flatten().argsort(descending=True)[: _ROWS_PER_WIDTH * width]
@@ -103,3 +107,19 @@ def head_rows(update: Tensor, rounding: Tensor) -> Rows:
     used[ranking[:end]] = True
     possible[ranking[: int(_GENEROUS * end) + 32]] = True
     return Rows(used, possible, pulled)
+
+
+def _surviving_rows(sizes: Tensor) -> Rows:
+    """Pruning spares the used rows most. Split those left by size, if they are of two kinds."""
+    ranking = sizes.argsort(descending=True)[: int((sizes > 0).sum())]
+    end, logs = len(ranking), sizes[ranking].log()
+    if end > 1:  # Otsu's split
+        above = torch.arange(1, end)
+        sums = logs.cumsum(0)[:-1]
+        gaps = sums / above - (logs.sum() - sums) / (end - above)
+        best = (gaps.square() * above * (end - above)).argmax()
+        end = int(best) + 1 if gaps[best].exp() > _TWO_KINDS else end
+    used, possible, predicted = torch.zeros(3, len(sizes), dtype=torch.bool)
+    used[ranking[:end]] = True
+    possible[ranking[: int(_GENEROUS * end) + 32]] = True
+    return Rows(used, possible, predicted)

@@ -15,7 +15,7 @@ from fedsim.attacks.sequences.rearranging import Record
 
 _BREAK_EVEN = 0.45  # the share at which a step speaks neither for nor against a path
 _LEAST_SUPPORT, _LONGEST_LAPSE = 0.5, 1.5
-_FAINT_ENDING, _FAINT_USUAL_ENDING = 0.2, 0.05
+_FAINT_ENDING, _FAINT_USUAL_ENDING = 0.2, 0.02
 _UNSEEN_TOKEN = 0.45
 _PHRASE = 3
 _VAGUE = 0.3  # the error from which a step's own share says little
@@ -81,9 +81,10 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
     # The model learns quickly how records end, which distorts the weight of their last step.
     usual = usual_ending(path[-1][1] for path in chosen)
     following = defaultdict(list)
-    for step, share in shares.items():
-        least = _FAINT_USUAL_ENDING if step[1] == usual else _FAINT_ENDING
-        if share > max(least, 2.5 * errors[step]) and step[1] in seen and not used[step]:
+    noise = (memory.fit.variances.sqrt() / scale).tolist()
+    for (step, share), error in zip(shares.items(), noise, strict=True):
+        least, size = (_FAINT_USUAL_ENDING, abs(share)) if step[1] == usual else (_FAINT_ENDING, share)
+        if size > max(least, 2.5 * error) and step[1] in seen and not used[step]:
             following[store.ids(step[0])].append(step)
     for path in chosen:
         if path[-1][1] != usual and (endings := following.pop(store.record(path[-1]), None)):
