@@ -30,12 +30,8 @@ class LayerUpdate:
 
 def layer_update(observation: Observation, block: int, role: Role) -> LayerUpdate | None:
     """Return the update of a block's layers with one role, or None if they are frozen."""
-    adapter, projection = observation.model.adapter, None
-    layers = adapter.blocks[block][role]
-    if pairs := list(filter(None, map(lora_pair, layers))):
-        # Each has its own A. The last is the value's, which every token reaches.
-        projection, layers = pairs[-1][0].weight.detach().T, (pairs[-1][1],)
-    layers = tuple(layer for layer in layers if adapter.name(layer.weight) in observation.update)
+    adapter = observation.model.adapter
+    layers, projection = _trained_layers(observation, block, role)
     if not layers:
         return None
     names = [adapter.name(layer.weight) for layer in layers]
@@ -44,6 +40,11 @@ def layer_update(observation: Observation, block: int, role: Role) -> LayerUpdat
         for get in (observation.update.__getitem__, observation.model.parameter)
     )
     return LayerUpdate(update, weight, projection, layers)
+
+
+def is_trained(observation: Observation, block: int, role: Role) -> bool:
+    """Whether `layer_update` would return anything, without copying a matrix."""
+    return bool(_trained_layers(observation, block, role)[0])
 
 
 def input_span(observation: Observation, block: int, role: Role) -> InputSpan | None:
@@ -59,3 +60,14 @@ def next_token_model(observation: Observation) -> Decoder:
     if observation.model.task != "causal_lm":
         raise NotApplicable("it needs next-token prediction, and this model is a classifier")
     return observation.model.decoder
+
+
+def _trained_layers(
+    observation: Observation, block: int, role: Role
+) -> tuple[tuple[nn.Module, ...], Tensor | None]:
+    adapter, projection = observation.model.adapter, None
+    layers = adapter.blocks[block][role]
+    if pairs := list(filter(None, map(lora_pair, layers))):
+        # Each has its own A. The last is the value's, which every token reaches.
+        projection, layers = pairs[-1][0].weight.detach().T, (pairs[-1][1],)
+    return tuple(m for m in layers if adapter.name(m.weight) in observation.update), projection

@@ -11,6 +11,7 @@ from fedsim.attacks.sequences.readout.memory import Terms, raw_terms
 from fedsim.attacks.sequences.span_check import SpanCheck
 from fedsim.attacks.sequences.strongest import Sequences
 from fedsim.data.messages import generate_messages
+from fedsim.defenses.heuristics import Quantize, TopK
 
 
 def share_read(guess, batch):
@@ -55,6 +56,15 @@ def test_it_reads_several_steps_from_halfway_and_counts_a_heavy_record_once(tiny
     short = sorted(texts, key=len)[:1]
     seen = observe(tiny, *[texts[:2], texts[2:4], short] * 2, lr=0.003)
     assert sorted(s.text for s in Sequences().run(seen).sequences) == sorted(texts[:4] + short)
+
+
+@pytest.mark.parametrize("defense", [TopK(keep=0.1), Quantize(bits=4)], ids=str)
+def test_it_reads_through_pruning_and_quantization(defense, tiny, observe, texts):
+    plain = {name: delta.numpy() for name, delta in observe(tiny, texts[:3]).update.items()}
+    update = {k: torch.from_numpy(a) for k, a in defense.transform(plain, None).items()}
+    guess = Readout(passes=3).run(Observation(tiny, update))
+    assert share_read(guess, texts[:3]) > 0.6
+    assert set(guess.tokens) == {token for text in texts[:3] for token in tiny.encode(text)}
 
 
 def test_it_needs_only_the_last_mlp(tiny, observe, texts):

@@ -56,7 +56,8 @@ def test_csv_has_the_fall_with_intervals_baselines_and_the_non_private_run(swept
         rows = {(row[NOISE], row["metric"]): row for row in csv.DictReader(file)}
     weak, strong = rows["0.0001", "token_f1"], rows["3", "token_f1"]
     assert float(weak["mean"]) > 0.7 > float(strong["baseline"]) >= float(strong["mean"])
-    assert float(weak["low"]) < float(weak["mean"]) < float(weak["high"])
+    spread = rows["3", "perplexity"]
+    assert float(spread["low"]) < float(spread["mean"]) < float(spread["high"])
     assert float(weak["epsilon"]) > 1000 > 1 > float(strong["epsilon"])
     twin = rows["3", "perplexity_without_dp"]
     assert float(twin["mean"]) < float(rows["3", "perplexity"]["mean"])

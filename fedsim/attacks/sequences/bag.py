@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.base import Observation
-from fedsim.attacks.censoring import is_pruned
 from fedsim.attacks.layers import input_span
+from fedsim.attacks.pruning import is_pruned
 from fedsim.attacks.sequences.vocabulary import span_tokens
 from fedsim.attacks.subspace import rounding_variance
 from fedsim.attacks.tokens.embedding import Rows, changed_rows, embedding_rows

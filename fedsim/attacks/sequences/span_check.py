@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsim.attacks.base import Attack, NotApplicable, Observation
-from fedsim.attacks.layers import input_span, layer_update
+from fedsim.attacks.layers import input_span, is_trained
 from fedsim.attacks.sequences.adapted_endings import finish_adapted_sentences
 from fedsim.attacks.sequences.assembly import assemble_records
 from fedsim.attacks.sequences.endings import Reconstruction, finish_sentences
@@ -46,7 +46,7 @@ class SpanCheck(Attack):
 
     def run(self, observation: Observation) -> Guess:
         model = observation.model
-        if layer_update(observation, 0, "attention_in") is None:
+        if not is_trained(observation, 0, "attention_in"):
             raise NotApplicable("the first block's attention is frozen, or missing from the update")
         token_span = input_span(observation, 0, "attention_in")
         if token_span is None:
@@ -73,7 +73,7 @@ class SpanCheck(Attack):
         model = observation.model
         if isinstance(model.adapter, Encoder):
             return assemble_records(observation, token_span, bag, tolerance=self.tolerance)
-        if layer_update(observation, 0, "attention_out"):
+        if is_trained(observation, 0, "attention_out"):
             sieve = input_span(observation, 0, "attention_out")
             deeper = _deeper_spans(observation, "mlp_in") if sieve else {}
         else:  # as under LoRA

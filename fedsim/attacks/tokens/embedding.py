@@ -7,13 +7,13 @@ from scipy.stats import chi2, norm
 from torch import Tensor
 
 from fedsim.attacks.base import Attack, Observation
-from fedsim.attacks.censoring import is_pruned
+from fedsim.attacks.pruning import is_pruned
 from fedsim.attacks.subspace import rounding_variance
 from fedsim.guess import Guess
 
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
 _THINNED, _GENEROUS = 0.7, 1.35
-_TWO_KINDS = 4.0  # the ratio of sizes from which rows are of two kinds
+_TWO_KINDS = 4.0  # unused rows are this many times smaller, and more, than used ones
 _ROWS_PER_WIDTH = 16  # the largest rows set the covariance; the rest cost time and add little
 
 
@@ -118,7 +118,8 @@ def _surviving_rows(sizes: Tensor) -> Rows:
         sums = logs.cumsum(0)[:-1]
         gaps = sums / above - (logs.sum() - sums) / (end - above)
         best = (gaps.square() * above * (end - above)).argmax()
-        end = int(best) + 1 if gaps[best].exp() > _TWO_KINDS else end
+        if gaps[best].exp() > _TWO_KINDS and end > _TWO_KINDS * above[best]:
+            end = int(above[best])
     used, possible, predicted = torch.zeros(3, len(sizes), dtype=torch.bool)
     used[ranking[:end]] = True
     possible[ranking[: int(_GENEROUS * end) + 32]] = True

@@ -82,7 +82,7 @@ class Readout(Attack):
             tokens.update(bag.used.tolist() if len(bag.used) < len(everything) else ())
             note += (
                 f" The sentences leave {reader.unexplained:.2%} of the update unexplained, as "
-                "dropout, noise, AdamW, several local steps or a misread sentence do."
+                "dropout, a defense, AdamW, several local steps or a misread sentence do."
             )
         return Guess(tokens=tuple(sorted(tokens)), sequences=sentences, note=note.strip())
 

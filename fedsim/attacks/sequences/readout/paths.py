@@ -83,7 +83,9 @@ def choose_paths(memory: Memory, scale: float, seen: Set[int]) -> list[list[Step
     following = defaultdict(list)
     noise = (memory.fit.variances.sqrt() / scale).tolist()
     for (step, share), error in zip(shares.items(), noise, strict=True):
-        least, size = (_FAINT_USUAL_ENDING, abs(share)) if step[1] == usual else (_FAINT_ENDING, share)
+        least, size = (
+            (_FAINT_USUAL_ENDING, abs(share)) if step[1] == usual else (_FAINT_ENDING, share)
+        )
         if size > max(least, 2.5 * error) and step[1] in seen and not used[step]:
             following[store.ids(step[0])].append(step)
     for path in chosen:
