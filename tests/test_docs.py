@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 import fedsim
 from fedsim.federation.defenses import choose_defenses
+from fedsim.sweeps.grid import read_cells
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -29,6 +30,11 @@ def test_every_config_key_and_public_name_is_documented():
 def test_example_config_is_valid():
     config = fedsim.load_config(yaml.safe_load(blocks("configuration.md", "yaml")[0]))
     assert len(choose_defenses(config.public()).claims) == 2
+
+
+def test_example_sweep_is_valid():
+    cells = read_cells(yaml.safe_load(blocks("sweeps.md", "yaml")[0]), [])
+    assert [cell.error for cell in cells] == [""] * 18
 
 
 @pytest.mark.parametrize("index", [0, 1])

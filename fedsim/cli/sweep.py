@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedsim.sweeps.grid import Cell
     from fedsim.sweeps.results import Outcome
 
-_LEFT_OUT = ("#", "ROUGE-L", "Round", "Seeds")  # so that the rest fits a terminal
+_LEFT_OUT = ("ROUGE-L", "Round", "Seeds")  # so that the rest fits a terminal
 
 
 def sweep(
@@ -53,6 +53,8 @@ def sweep(
         terminal.say()
         terminal.table(list(table), zip(*table.values(), strict=True))
         terminal.say(" ± is a 95% interval over seeds. In brackets: a blind guess.", "dim")
+    for point in (point for point in done.points if point.warnings):
+        terminal.say(f" Row {point.number}: {' '.join(point.warnings)}", "yellow")
     terminal.say_path("Report, with CSV, LaTeX and PDF beside it", done.path / "report.html")
     if failed := sum(bool(outcome.error) for outcome in done.outcomes):
         raise RunError(f"{failed} of {len(done.outcomes)} cells failed. The report lists them.")

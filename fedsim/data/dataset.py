@@ -132,7 +132,7 @@ def own_examples(config: Config, model: Model) -> list[Example]:
             f"data.label: this run has no class '{min(unknown)}'. Use {', '.join(classes)}."
         )
     limit, shortest = min(data.max_tokens, model.max_length), _shortest(model)
-    encoded = [(model.encode(record.text), classes.get(record.label)) for record in records]
+    encoded = [(model.encode(record.text), classes.get(record.label or "")) for record in records]
     usable = [(ids, label) for ids, label in encoded if len(ids) >= shortest]
     if not usable:
         raise InputError(f"There is nothing to train on. Give text of {shortest} tokens or more.")

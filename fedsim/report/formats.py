@@ -23,7 +23,9 @@ def utility(value: float, metric: str) -> str:
 
 def epsilon(value: float | None) -> str:
     """Return ε rounded up, so that the figure shown is still a bound."""
-    return "none" if value is None else f"{math.ceil(value * 100) / 100:,.2f}"
+    if value is None:
+        return "none"
+    return f"{math.ceil(value * 100) / 100:.2f}" if value < 1000 else f"{math.ceil(value):,}"
 
 
 def target(whose: Target) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -86,28 +86,37 @@ def read_cells(
 
 def describe(setting: Mapping[str, Any]) -> str:
     """Return, for example, `batch_size 8, top_k (keep 0.1)`."""
-
-    def text(value: Any) -> str:
-        if isinstance(value, Mapping):
-            parts = (
-                f"{k} ({text(v)})" if isinstance(v, Mapping) and v else pair(str(k), v)
-                for k, v in value.items()
-            )
-            return ", ".join(parts) or "none"
-        if isinstance(value, list | tuple):
-            return " + ".join(map(text, value)) or "none"
-        return f"{value:g}" if isinstance(value, float) else str(value)
-
-    def pair(key: str, value: Any) -> str:
-        return key if value in (None, {}) else f"{key} {text(value)}"
-
-    leaves = [key.rpartition(".")[2] for key in setting]
+    names = short_keys(list(setting))
     return ", ".join(
-        (text(value) if value else "no defense")
-        if key == "defenses"
-        else f"{leaf if leaves.count(leaf) == 1 and leaf != 'name' else key} {text(value)}"
-        for leaf, (key, value) in zip(leaves, setting.items(), strict=True)
+        (spell(value) if value else "no defense") if key == "defenses" else f"{name} {spell(value)}"
+        for name, (key, value) in zip(names, setting.items(), strict=True)
     )
+
+
+def short_keys(keys: Sequence[str]) -> list[str]:
+    """Return each key's last part, where that is clear enough."""
+    leaves = [key.rpartition(".")[2] for key in keys]
+    return [
+        leaf if leaves.count(leaf) == 1 and leaf not in ("name", "count") else key
+        for key, leaf in zip(keys, leaves, strict=True)
+    ]
+
+
+def spell(value: Any) -> str:
+    """Return a config's value as one line of text."""
+    if isinstance(value, Mapping):
+        return ", ".join(_entry(str(key), inner) for key, inner in value.items()) or "none"
+    if isinstance(value, list | tuple):
+        return " + ".join(map(spell, value)) or "none"
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _entry(key: str, value: Any) -> str:
+    if value in (None, {}):
+        return key
+    return f"{key} ({spell(value)})" if isinstance(value, Mapping) else f"{key} {spell(value)}"
 
 
 def _checked(grid: dict[Any, Any]) -> dict[str, list[Any]]:

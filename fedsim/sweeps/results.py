@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from scipy.stats import t
 
+from fedsim.attacks.budget import OUT_OF_TIME
 from fedsim.report.summary import Figure, Summary
-from fedsim.sweeps.grid import Cell, describe
+from fedsim.sweeps.grid import Cell
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,6 @@ class Point:
     non_private: Estimate | None
 
     @property
-    def label(self) -> str:
-        """The setting, for people."""
-        return describe(self.setting) or self.first.title
-
-    @property
     def first(self) -> Summary:
         """One of its runs, for what they share."""
         return next(iter(self.runs.values()))
@@ -96,6 +92,23 @@ class Point:
         logs = [log for run in self.runs.values() for log in run.rounds[1:]]
         seconds = fmean(log.seconds - log.attack_seconds for log in logs)
         return seconds, fmean(log.received_bytes for log in logs) / 1e6
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader must know before trusting its figures."""
+        runs, notes = self.runs.values(), []
+        for leak in (leak for run in runs for leak in run.leaks if leak.view != "masked uploads"):
+            if not leak.figures:
+                notes.append(f"{leak.attack} has no score. {' '.join(leak.remarks)}")
+            elif any(OUT_OF_TIME in remark for remark in leak.remarks):
+                notes.append(f"{leak.attack} ran out of time, and may read more with more seconds.")
+        if any(run.reference and run.reference.error for run in runs):
+            notes.append("Training without DP failed. The key 'reference' can change its settings.")
+        if any(log.aborted for run in runs for log in run.rounds):
+            notes.append("Some rounds were aborted.")
+        if any(log.misled for run in runs for log in run.rounds):
+            notes.append("The server is malicious, which the defenses' claims exclude.")
+        return list(dict.fromkeys(notes))
 
     def strongest(self, metric: str) -> Estimate | None:
         """Return the score of the attack that beats its baseline by most."""

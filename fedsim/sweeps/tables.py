@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from fedsim.report import formats
-from fedsim.sweeps.grid import describe
+from fedsim.sweeps.grid import short_keys, spell
 from fedsim.sweeps.results import Estimate, Point
 from fedsim.text import printable
 
@@ -31,8 +31,13 @@ def columns(points: Sequence[Point]) -> dict[str, list[str]]:
         return _spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
 
     metrics = " or ".join(dict.fromkeys(point.first.utility_metric for point in points))
-    table = {"#": [str(p.number) for p in points], "Setting": [printable(p.label) for p in points]}
-    table["ε"] = [f"{formats.epsilon(p.epsilon)} a {p.unit}" if p.unit else "–" for p in points]
+    table = {"#": [str(point.number) for point in points]}
+    keys = list(points[0].setting) if points else []
+    for key, name in zip(keys, short_keys(keys), strict=True):
+        table[printable(name)] = [printable(spell(point.setting[key])) for point in points]
+    for unit in ("record", "client"):
+        spent = (formats.epsilon(p.epsilon) if p.unit == unit else "–" for p in points)
+        table[f"ε of a {unit}"] = list(spent)
     for metric, name in formats.SHOWN_METRICS.items():
         scores = [point.strongest(metric) for point in points]
         table[name] = [
@@ -57,8 +62,7 @@ def as_csv(points: Sequence[Point]) -> str:
     writer.writerow(map(_inert, [*header, "mean", "low", "high", "baseline", "seeds"]))
     for point in points:
         values = [point.setting.get(key) for key in keys]
-        plain = (str, int, float)
-        shown = (v if isinstance(v, plain) else describe({"": v}).strip() for v in values)
+        shown = (value if type(value) in (int, float) else spell(value) for value in values)
         start = [point.number, *shown, point.epsilon, point.unit]
         writer.writerows(map(_inert, [*start, *figure]) for figure in _figures(point))
     return text.getvalue()

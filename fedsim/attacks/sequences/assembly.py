@@ -85,7 +85,7 @@ def _position_shares(observation: Observation, bag: Tensor, occurs: Tensor) -> T
     position's row is the sum of the gradients that its tokens' rows hold, which a regression shows.
     """
     adapter, update = observation.model.adapter, observation.update
-    if adapter.embedding not in update or adapter.positions not in update:
+    if not (adapter.positions and adapter.positions in update and adapter.embedding in update):
         return torch.ones(occurs.shape)
     tokens, positions = update[adapter.embedding][bag].double(), update[adapter.positions].double()
     sizes = tokens.norm(dim=1, keepdim=True).clamp(min=1e-30)
