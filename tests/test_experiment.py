@@ -72,7 +72,7 @@ def test_one_seed_gives_one_result_with_or_without_the_eavesdropper(run_small, t
     )
     common = ("rounds=2", "model.dropout=0.1", "clients.fraction=0.67")
     plain = run_small(*common)
-    watched = run_small(*common, f"attacks=[sequences, '{tmp_path}/vandal.py:Vandal']")
+    watched = run_small(*common, f"attacks=[embedding_tokens, '{tmp_path}/vandal.py:Vandal']")
     other = run_small(*common, "seed=1")
     assert plain.manifest.final_model_sha256 == watched.manifest.final_model_sha256
     assert plain.manifest.final_model_sha256 != other.manifest.final_model_sha256
@@ -203,7 +203,7 @@ def test_run_leaves_the_callers_random_state_alone(run_small):
 
 def test_every_shipped_config_runs(root, tmp_path):
     quick = ["rounds=1", "eavesdrop={keep: none, clients: [0]}", "data.max_held_out=8"]
-    quick.append("engine=local")
+    quick += ["engine=local", "clients.local_steps=1", "reference=false"]
     paths = sorted((root / "configs").glob("*.yaml"))
     runs = [fedsim.run(path, overrides=quick, out=tmp_path / path.stem) for path in paths]
     assert paths

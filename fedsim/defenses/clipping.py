@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fedsim.defenses.per_example import per_example_gradients
 from fedsim.models.model import Example, Model
+from fedsim.models.per_example import per_example_gradients
 
 _EXAMPLES_AT_ONCE = 32
 

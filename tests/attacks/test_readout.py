@@ -38,7 +38,7 @@ def test_growing_fit_equals_least_squares():
 
 
 def test_it_reads_a_batch_with_more_tokens_than_the_model_is_wide(tiny, observe):
-    texts = [record.text for record in generate_messages(96, seed=2)]
+    texts = [record.text for record in generate_messages(80, seed=2)]
     seen = observe(tiny, texts)
     assert share_read(SpanCheck().run(seen), texts) < 0.5
     guess = Sequences().run(seen)

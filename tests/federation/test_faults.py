@@ -98,7 +98,7 @@ def test_fedavg_holds_only_a_few_replies_at_once(run_small, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        (dropping("share"), "only the upload stage"),
+        (dropping("share"), "no share stage, only upload"),
         ("faults.dropouts=[{client: 3}]", "names client 3"),
         ("faults.dropouts=[{client: 0, stag: share}]", "faults.dropouts.0.stag: .*'stage'"),
     ],

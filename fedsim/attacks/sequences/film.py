@@ -12,8 +12,6 @@ from itertools import pairwise
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.func import functional_call
-from torch.nn.functional import cross_entropy
 
 from fedsim.attacks.base import Attack, NotApplicable, Observation
 from fedsim.attacks.budget import OUT_OF_TIME, Budget
@@ -23,7 +21,8 @@ from fedsim.attacks.sequences.prefix_store import PrefixStore
 from fedsim.attacks.sequences.prefix_tree import ROOT
 from fedsim.attacks.sequences.rearranging import Record, move_phrases, swap_two
 from fedsim.guess import Guess, Sentence
-from fedsim.models.model import Model
+from fedsim.models.model import Example, Model
+from fedsim.models.per_example import per_example_gradients
 
 _USUAL_LENGTH = 40
 _STOPS = (".", "?", "!")
@@ -113,13 +112,20 @@ class Film(Attack):
 
     def _cost(self, model: Model, record: Record) -> float:
         """Perplexity + β ‖∇θ L‖. Both are low for text that the model has trained on."""
-        ids = torch.tensor(record)
-        leaves = {k: p.detach().requires_grad_() for k, p in model.network.named_parameters()}
+        loss = torch.empty(1)
+
+        def mean_loss() -> Tensor:
+            total, count = model.losses([Example(record)])
+            loss.copy_(total.detach() / count)
+            return total / count
+
+        if not self.beta:
+            return float(mean_loss().exp())
+        trained = [parameter for parameter in model.network.parameters() if parameter.requires_grad]
         with torch.enable_grad():
-            logits = functional_call(model.network, leaves, ids[None]).logits[0]
-            loss = cross_entropy(logits[:-1], ids[1:])
-            gradients = torch.autograd.grad(loss, list(leaves.values())) if self.beta else ()
-        return float(loss.exp() + self.beta * torch.nn.utils.get_total_norm(gradients))
+            gradients = per_example_gradients(model.network, trained, mean_loss)
+        energy = sum(float(gradient.energies()) for gradient in gradients.values())
+        return float(loss.exp()) + self.beta * energy**0.5
 
 
 def _edit(record: Record, bag: list[int]) -> Record:
