@@ -49,10 +49,13 @@ def sweep(
 
         done = running.sweep(config, overrides=overrides or (), out=out, on_cell=show)
     if done.points:
-        table = {k: v for k, v in tables.columns(done.points).items() if k not in _LEFT_OUT}
+        every = tables.columns(done.points, intervals=False)
+        table = {k: v for k, v in every.items() if k not in _LEFT_OUT}
         terminal.say()
         terminal.table(list(table), zip(*table.values(), strict=True))
-        terminal.say(" ± is a 95% interval over seeds. In brackets: a blind guess.", "dim")
+        terminal.say(
+            " Means over the seeds; the report has intervals. In brackets: a blind guess.", "dim"
+        )
     for point in (point for point in done.points if point.warnings):
         terminal.say(f" Row {point.number}: {' '.join(point.warnings)}", "yellow")
     terminal.say_path("Report, with CSV, LaTeX and PDF beside it", done.path / "report.html")

@@ -93,7 +93,7 @@ def _against(axis: Axis, leaks: list[str], metric: str) -> Figure:
 
     heights = []
     for (label, line), style in zip(axis.lines.items(), _styles(), strict=False):
-        style |= {"color": "black"} if len(axis.lines) == 1 else {}
+        style |= {"color": "black", "markersize": 7} if len(axis.lines) == 1 else {}
         _line(right, [(x, p.utility) for x, p in line], style, label=printable(label) or "Trained")
         across, untrained = [x for x, _ in line], [p.utility.baseline for _, p in line]
         right.plot(across, untrained, "--", color=_GREY, label="Untrained")
@@ -118,8 +118,9 @@ def _line(axes: Axes, series: _Series, style: dict[str, Any], label: str | None 
 
 
 def _styles() -> Iterator[dict[str, Any]]:
-    for color, marker in zip(cycle(COLORS), cycle(MARKERS + "*")):
-        yield {"color": color, "marker": marker, "markersize": 8, "elinewidth": 1, "capsize": 3}
+    # Later markers are smaller, so that equal results all stay visible.
+    for color, marker, size in zip(cycle(COLORS), cycle(MARKERS + "*"), cycle((12, 9, 6))):
+        yield {"color": color, "marker": marker, "markersize": size, "elinewidth": 1, "capsize": 3}
 
 
 def _means(estimates: Sequence[Estimate]) -> list[float]:

@@ -25,9 +25,15 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over seeds, its 95% t interval if there are several, and its baseline's mean."""
+    """A mean over seeds.
+
+    Attributes:
+        reach: Half the width of its 95% Student interval, if there are several seeds.
+        interval: That interval, cut to the values that are possible.
+    """
 
     mean: float
+    reach: float | None
     interval: tuple[float, float] | None
     baseline: float
     seeds: int
@@ -35,12 +41,12 @@ class Estimate:
     @classmethod
     def of(cls, figures: Sequence[Figure], limits: tuple[float, float] = (0, 1)) -> Self:
         """Summarize one figure from each seed. The interval stays within `limits`."""
-        values, interval = [figure.value for figure in figures], None
+        values, reach, interval = [figure.value for figure in figures], None, None
         mean, count = fmean(values), len(values)
         if count > 1:
             reach = float(t.ppf(0.975, count - 1)) * stdev(values) / count**0.5
             interval = max(mean - reach, limits[0]), min(mean + reach, limits[1])
-        return cls(mean, interval, fmean(figure.baseline for figure in figures), count)
+        return cls(mean, reach, interval, fmean(figure.baseline for figure in figures), count)
 
 
 @dataclass(frozen=True)

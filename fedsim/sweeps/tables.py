@@ -24,11 +24,17 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
-def columns(points: Sequence[Point]) -> dict[str, list[str]]:
+def columns(points: Sequence[Point], *, intervals: bool = True) -> dict[str, list[str]]:
     """Return the table by its headings. A column that no point has is left out."""
 
+    def spread(estimate: Estimate | None, show: Callable[[float], str]) -> str:
+        if estimate is None:
+            return "–"
+        reach = f" ± {show(estimate.reach)}" if intervals and estimate.reach else ""
+        return show(estimate.mean) + reach
+
     def utility(point: Point, estimate: Estimate | None) -> str:
-        return _spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
+        return spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
 
     metrics = " or ".join(dict.fromkeys(point.first.utility_metric for point in points))
     table = {"#": [str(point.number) for point in points]}
@@ -41,7 +47,7 @@ def columns(points: Sequence[Point]) -> dict[str, list[str]]:
     for metric, name in formats.SHOWN_METRICS.items():
         scores = [point.strongest(metric) for point in points]
         table[name] = [
-            f"{_spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–" for s in scores
+            f"{spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–" for s in scores
         ]
     table[metrics.capitalize()] = [utility(point, point.utility) for point in points]
     table["Untrained"] = [
@@ -49,7 +55,8 @@ def columns(points: Sequence[Point]) -> dict[str, list[str]]:
     ]
     table["Without DP"] = [utility(point, point.non_private) for point in points]
     table["Round"] = ["{:.1f} s, {:,.0f} MB".format(*point.round_cost) for point in points]
-    table["Seeds"] = [str(len(point.runs)) for point in points]
+    if len({len(point.runs) for point in points}) > 1:
+        table["Seeds"] = [str(len(point.runs)) for point in points]
     return {name: cells for name, cells in table.items() if set(cells) - {"–"}}
 
 
@@ -87,16 +94,6 @@ def _figures(point: Point) -> Iterator[list[object]]:
             yield [attack, name, e.mean, *(e.interval or (None, None)), e.baseline, e.seeds]
     for name, value in zip(("round_seconds", "round_megabytes"), point.round_cost, strict=True):
         yield ["", name, value, None, None, None, len(point.runs)]
-
-
-def _spread(estimate: Estimate | None, show: Callable[[float], str]) -> str:
-    """Return a mean, and how far its interval reaches on the wider side."""
-    if estimate is None:
-        return "–"
-    if estimate.interval is None:
-        return show(estimate.mean)
-    reach = max(abs(end - estimate.mean) for end in estimate.interval)
-    return f"{show(estimate.mean)} ± {show(reach)}"
 
 
 def _inert(value: object) -> object:

@@ -14,6 +14,7 @@ from fedsim.guess import Guess
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
 _THINNED, _GENEROUS = 0.7, 1.35
 _TWO_KINDS = 4.0  # unused rows are this many times smaller, and more, than used ones
+_EVEN = 0.95  # a quartile over the median, among rows of noise
 _ROWS_PER_WIDTH = 16  # the largest rows set the covariance; the rest cost time and add little
 
 
@@ -76,12 +77,25 @@ def head_rows(update: Tensor, rounding: Tensor) -> Rows:
     certainly used. That misses common words, which the model expects. They stand out in another
     way: their input gradients point where no other row does, which gives them high leverage.
     """
-    rows, width = update.shape
-    size = update.norm(dim=1, keepdim=True)
+    rows, size = len(update), update.norm(dim=1, keepdim=True)
     if not size.any():
         return Rows(*[torch.zeros(rows, dtype=torch.bool)] * 3)
     if is_pruned(update, rounding):
         return _surviving_rows(size.flatten())
+    found = _pulled_rows(update, size, rounding)
+    # Strong noise hides the pull before it hides a row's size, and evens out the unused rows.
+    if size.quantile(0.25) <= _EVEN * size.median():
+        return found
+    loud = changed_rows(update, rounding)
+    if loud.any() and not 0 < found.used.sum() <= loud.sum():
+        largest = size.flatten().topk(min(int(_GENEROUS * loud.sum()) + 32, rows)).indices
+        used = loud | found.predicted
+        return Rows(used, used.index_fill(0, largest, True), found.predicted)
+    return found
+
+
+def _pulled_rows(update: Tensor, size: Tensor, rounding: Tensor) -> Rows:
+    rows, width = update.shape
     # Level the large rows, without magnifying the small ones, which are mostly rounding.
     scale = size.hypot(size.quantile(0.99).clamp(min=size.max() * 1e-6))
     large = size.flatten().argsort(descending=True)[: _ROWS_PER_WIDTH * width]
