@@ -29,7 +29,7 @@ def judge(summary: Summary) -> Verdict:
     exact, rouge, tokens = (summary.overall(m) for m in ("exact_match", "rougeL", "token_f1"))
     bound = _bound(summary)
     details = (
-        *_masking(summary),
+        *(_malice(summary) or _masking(summary)),
         *bound,
         *_client_bound(summary),
         *_cost(summary),
@@ -78,17 +78,17 @@ def _against_chance(figure: Figure) -> str:
     return f"{figure.value:.2f}, where a blind guess gets {figure.baseline:.2f}"
 
 
+def _malice(summary: Summary) -> list[str]:
+    if not (log := next((log for log in summary.rounds if log.misled), None)):
+        return []
+    spared = [formats.target(client) for client in log.cohort if client not in log.misled]
+    return [
+        "This server is malicious, which a secure sum's guarantee excludes. In round "
+        f"{log.round}, the real weights went only to {', '.join(spared) or 'itself'}."
+    ]
+
+
 def _masking(summary: Summary) -> list[str]:
-    if log := next((log for log in summary.rounds if log.misled), None):
-        honest = ", ".join(str(client) for client in log.cohort if client not in log.misled)
-        return [
-            f"This server is malicious, which the defenses' claims exclude. In round {log.round}, "
-            + (
-                f"the real weights went only to client {honest}."
-                if honest
-                else "all weights were false."
-            )
-        ]
     figures = [summary.overall(metric, masked=True) for metric in formats.SHOWN_METRICS]
     if not any(figures):
         return []
@@ -124,6 +124,8 @@ def _client_bound(summary: Summary) -> list[str]:
         text += ", in the published model only and not from the server"
     if options.get("dp_fedavg", options.get("distributed_dp", {})).get("noise") != "cryptographic":
         text += ", if the seed is secret"
+    if summary.manifest.status != "completed":
+        text += ", not counting an unfinished round"
     return [f"{text}." + _VACUOUS * (spent[-1].epsilon > 20)]
 
 

@@ -113,7 +113,7 @@ class Point:
         if any(log.aborted for run in runs for log in run.rounds):
             notes.append("Some rounds were aborted.")
         if any(log.misled for run in runs for log in run.rounds):
-            notes.append("The server is malicious, which the defenses' claims exclude.")
+            notes.append("The server is malicious, which a secure sum's guarantee excludes.")
         return list(dict.fromkeys(notes))
 
     def strongest(self, metric: str) -> Estimate | None:

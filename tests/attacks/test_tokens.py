@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from fedsim import NotApplicable, load_model
+from fedsim import NotApplicable, Observation, load_model
 from fedsim.attacks.sequences.inner_tokens import InnerTokens
 from fedsim.attacks.tokens.embedding import EmbeddingTokens
 from fedsim.attacks.tokens.flattened import FlattenedTokens
@@ -97,3 +97,12 @@ def test_labels_are_counted_and_scored(run_small):
 
 def test_noise_gives_no_labels(without_signal):
     assert Labels().run(without_signal(load_model(task="classification"))).labels == ()
+
+
+def test_tied_rows_stand_out_of_noise_that_hides_their_pull(tiny, observe, texts):
+    name = tiny.adapter.embedding
+    update = observe(tiny, texts[:4]).update[name]
+    torch.manual_seed(0)
+    noisy = Observation(tiny, {name: update + 3e-4 * torch.randn_like(update)})
+    truth = {token for text in texts[:4] for token in tiny.encode(text)}
+    assert token_metrics(truth, EmbeddingTokens().run(noisy).tokens)["token_f1"] > 0.95
