@@ -12,6 +12,7 @@ _TITLES = {
     "batch_size": "Batch size",
     "noise_multiplier": "Noise multiplier",
     "std": "Standard deviation of the noise",
+    "bits": "Bits for each entry",
     "keep": "Share of entries kept",
 }
 _COHORT_KEYS = {"clients.count", "clients.fraction"}

@@ -165,9 +165,10 @@ def _number(axes: Axes, marks: list[tuple[float, float, int]]) -> None:
         if (numbers := next(near, None)) is None:
             groups.append(((x, y), place, numbers := []))
         numbers.append(number)
-    for point, place, numbers in groups:
+    for index, (point, place, numbers) in enumerate(groups):
         text, side = ", ".join(map(str, numbers)), "right" if place[0] > 0.7 else "left"
-        offset = (-7 if side == "right" else 7, 7)
+        crowded = any((abs(at - place) < (0.25, 0.04)).all() for _, at, _ in groups[:index])
+        offset = (-7 if side == "right" else 7, -16 if crowded else 7)
         axes.annotate(text, point, offset, textcoords="offset points", fontsize=12, ha=side)
 
 
