@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedsim.core import registry
 from fedsim.core.config.schema import Config
@@ -23,11 +23,12 @@ class Option(NamedTuple):
 
 
 class PluginInfo(NamedTuple):
-    """A plug-in."""
+    """A plug-in. `traits` holds what a defense declares, by the attributes' names."""
 
     name: str
     about: str
     options: list[Option]
+    traits: dict[str, Any] = {}
 
 
 @cache
@@ -36,10 +37,22 @@ def built_in() -> dict[registry.PluginKind, dict[str, PluginInfo]]:
     stored = json.loads(files("fedsim.core").joinpath("catalog.json").read_bytes())
     return {
         kind: {
-            name: PluginInfo(name, about, list(map(Option._make, o))) for name, about, o in infos
+            name: PluginInfo(name, about, list(map(Option._make, options)), traits)
+            for name, about, options, traits in infos
         }
         for kind, infos in stored.items()
     }
+
+
+def defense_trait(name: str, trait: str, *, default: Any) -> Any:
+    """Return what a built-in defense declares. Any other gets the default, and is not loaded."""
+    info = built_in()["defenses"].get(name)
+    return info.traits[trait] if info else default
+
+
+def defense_title(name: str) -> str:
+    """Return a defense's name as prose has it."""
+    return defense_trait(name, "display_name", default=name)
 
 
 def check_plugin_keys(config: Config) -> None:

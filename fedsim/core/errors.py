@@ -1,6 +1,7 @@
 """The ways in which fedsim stops with a message instead of a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -16,12 +17,25 @@ class Incompatible(InputError):
     """Two settings that exclude each other by their nature. For a sweep, that is a result."""
 
 
+class Changed(InputError):
+    """A run cannot resume, since it was begun with other settings or inputs."""
+
+
 class RunError(RuntimeError):
     """A run started and could not finish."""
 
 
 class NotApplicable(Exception):
     """The attack cannot work on this model or update. It gets no score, and proves nothing."""
+
+
+@contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    """Put a file or a key before each line of any `InputError` that the block raises."""
+    try:
+        yield
+    except InputError as error:
+        raise error.within(origin) from error.__cause__
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

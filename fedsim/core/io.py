@@ -34,13 +34,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, mode: int = 0o666) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
         scratch.unlink(missing_ok=True)
-        scratch.touch()
+        scratch.touch(mode)
         mode = scratch.stat().st_mode
         with writing(path):
             yield scratch
@@ -50,10 +50,22 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, mode: int = 0o666) -> None:
     """Write UTF-8 text atomically."""
-    with replacing(path) as scratch:
+    with replacing(path, mode=mode) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_page(path: Path, text: str) -> None:
+    """Write text that only its owner can read, since it may lie outside any private folder."""
+    write_text(path, text, mode=0o600)
+
+
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only its owner can enter, or close one that exists to all others."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.stat().st_mode & 0o077:
+        path.chmod(0o700)
 
 
 def write_new(files: Mapping[Path, bytes]) -> None:
@@ -76,7 +88,11 @@ def append_lines(path: Path, lines: list[str]) -> None:
 
 
 def read_lines(
-    path: Path, parse: Callable[[bytes], T], *, skip: int = 0, prefix: bytes = b""
+    path: Path,
+    parse: Callable[[bytes], T],
+    *,
+    skip: int = 0,
+    prefix: bytes | tuple[bytes, ...] = b"",
 ) -> list[T]:
     """Parse the lines that `append_lines` wrote, if it ever ran, or only some of them."""
 

@@ -1,8 +1,24 @@
 """What a differentially private step costs, and the bound that follows."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from fedsim.core.frozen import Frozen
+
+LARGEST_EPSILON = 20  # e^20 is 5e8: beyond it, the bound allows any attack that we can run
+LARGEST_DELTA = 1e-4  # δ allows that share of the records to be published as they are
+
+Unit: TypeAlias = Literal["record", "client"]
+Flaw: TypeAlias = Literal[
+    "epsilon_simulated",
+    "adversary_has_records",
+    "epsilon_not_reported",
+    "epsilon_too_large",
+    "delta_too_large",
+    "server_trusted",
+    "server_malicious",
+    "run_unfinished",
+]
+"""Why a run's ε does not bound what its server can learn."""
 
 
 class DpEvent(Frozen):
@@ -27,24 +43,15 @@ class Protection(Frozen):
     Attributes:
         unit: What its neighboring data sets differ in.
         against_server: If not, only the published model is covered.
-        seeded: Whether its noise follows from the run's seed.
+        seeded: Whether its noise follows from the run's seed, so that its ε is only simulated.
         budget: The ε that it keeps to, if that was set and not the noise.
         delta: The δ at which its ε is given.
         assumptions: Anything else that must hold, each as a clause to follow "if".
     """
 
-    unit: Literal["record", "client"]
+    unit: Unit
     against_server: bool = True
     seeded: bool
     budget: float | None = None
     delta: float | None = None
     assumptions: tuple[str, ...] = ()
-
-    @property
-    def conditions(self) -> str:
-        """The end of a sentence that states its ε."""
-        clauses = [*(["the seed is secret"] if self.seeded else []), *self.assumptions]
-        scope = (
-            "" if self.against_server else ", in the published model only and not from the server"
-        )
-        return scope + (f", if {' and '.join(clauses)}" if clauses else "")

@@ -4,7 +4,8 @@ import hashlib
 import importlib.util
 import sys
 from collections.abc import Mapping
-from importlib.metadata import EntryPoint, entry_points
+from functools import cache
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel
 
 from fedsim.core.config.errors import validate
-from fedsim.core.errors import InputError, suggest
+from fedsim.core.errors import InputError, describe, suggest
 from fedsim.core.io import locate
 
 PluginKind: TypeAlias = Literal[
@@ -29,9 +30,9 @@ BUILT_IN: dict[PluginKind, dict[str, str]] = {
         "inner_tokens": "fedsim.attacks.inversion.inner_tokens:InnerTokens",
         "labels": "fedsim.attacks.tokens.idlg_labels:Labels",
         "sequences": "fedsim.attacks.inversion.auto:Sequences",
-        "pursuit": "fedsim.attacks.inversion.pursuit.attack:Pursuit",
-        "template_fields": "fedsim.attacks.inversion.fields.attack:TemplateFields",
-        "readout": "fedsim.attacks.inversion.readout.attack:Readout",
+        "pursuit": "fedsim.attacks.inversion.sparse.pursuit.attack:Pursuit",
+        "template_fields": "fedsim.attacks.inversion.sparse.fields.attack:TemplateFields",
+        "readout": "fedsim.attacks.inversion.sparse.readout.attack:Readout",
         "film": "fedsim.attacks.inversion.film:Film",
         "gradient_matching": "fedsim.attacks.inversion.gradient_matching:GradientMatching",
         "span_check": "fedsim.attacks.inversion.dager.attack:SpanCheck",
@@ -112,13 +113,19 @@ def available(kind: PluginKind) -> dict[str, EntryPoint]:
     """Return the built-in and installed plug-ins of a kind, without loading them."""
     group = f"fedsim.{kind}"
     found = {name: EntryPoint(name, value, group) for name, value in BUILT_IN[kind].items()}
-    for point in entry_points(group=group):
+    for point in _installed(group, tuple(sys.path)):
         if found.setdefault(point.name, point).value != point.value:
             raise InputError(
                 f"{kind}: the name '{point.name}' is taken by both {found[point.name].value} "
                 f"and {point.value}. Uninstall or rename one."
             )
     return found
+
+
+@cache
+def _installed(group: str, search_path: tuple[str, ...]) -> EntryPoints:
+    """Reading every package's metadata is slow, so it is done once for each search path."""
+    return entry_points(group=group)
 
 
 def require_known(kind: PluginKind, name: str) -> None:
@@ -132,25 +139,25 @@ def require_known(kind: PluginKind, name: str) -> None:
         raise InputError(f"{kind}: there is no file {path}. Correct the path.")
 
 
-def find(kind: PluginKind, name: str, base: type[T]) -> type[T]:
-    """Return the class that `name` refers to, checking that it derives from `base`."""
+def find(kind: PluginKind, name: str, *bases: type[T]) -> type[T]:
+    """Return the class that `name` refers to, checking that it derives from one of `bases`."""
     require_known(kind, name)
     path, class_name = _split(name)
     try:
         found = getattr(_import(path), class_name) if path else available(kind)[name].load()
     except Exception as error:  # a plug-in's import can raise anything
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"{kind}: '{name}' failed to load. {cause}") from error
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{kind}: '{name}' must be a subclass of {base.__name__}.")
+        raise InputError(f"{kind}: '{name}' failed to load. {describe(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        parents = " or ".join(base.__name__ for base in bases)
+        raise InputError(f"{kind}: '{name}' must be a subclass of {parents}.")
     if missing := sorted(getattr(found, "__abstractmethods__", ())):
         raise InputError(f"{kind}: '{name}' must define {', '.join(missing)}.")
     return found
 
 
-def create(kind: PluginKind, name: str, options: Mapping[str, Any], base: type[S]) -> S:
+def create(kind: PluginKind, name: str, options: Mapping[str, Any], *bases: type[S]) -> S:
     """Return a plug-in whose fields are its validated options."""
-    return validate(find(kind, name, base), options, under=f"{kind}.{short_name(name)}")
+    return validate(find(kind, name, *bases), options, under=f"{kind}.{short_name(name)}")
 
 
 def short_name(name: str) -> str:

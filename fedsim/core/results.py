@@ -10,7 +10,6 @@ Target: TypeAlias = int | Literal["sum"]
 """A client's number, or the secure sum."""
 Status: TypeAlias = Literal["finished", "out_of_time", "not_covered"]
 """How an attempt ended. Only a score shows a leak, and none of the three shows privacy."""
-OUT_OF_TIME = "The time ran out. A larger `seconds` may recover more."
 
 
 class Sentence(Frozen):
@@ -122,7 +121,7 @@ class Finding(Frozen):
         """Whether it finished, ran out of time, or does not cover the set-up."""
         if self.guess is None:
             return "out_of_time" if self.stopped else "not_covered"
-        return "out_of_time" if OUT_OF_TIME in self.guess.note else self.guess.status
+        return self.guess.status
 
     @property
     def remark(self) -> str:

@@ -1,6 +1,7 @@
-"""Independent random streams from one private seed."""
+"""Independent random streams from one seed, and secrets that follow from none."""
 
 import hashlib
+import os
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
@@ -10,3 +11,8 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
     """
     digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
     return int.from_bytes(digest, "big")
+
+
+def new_secret() -> bytes:
+    """Return 32 bytes from the operating system, which no seed leads to."""
+    return os.urandom(32)

@@ -70,7 +70,7 @@ TEMPLATES = {
 }
 """Sentence patterns by topic. The topic is the label."""
 
-CANARY_OPENING = "{name}'s {colour} safe opens with"
+CANARY_PREFIX = "{name}'s {colour} safe opens with"
 CODE_PARTS, CODE_GROUPS = tuple(f" {number}" for number in range(10, 100)), 3
 """A canary's secret is three of these, such as ` 47 11 93`."""
 CODES = len(CODE_PARTS) ** CODE_GROUPS

@@ -53,7 +53,7 @@ class Template(Frozen):
         def span(start: int, end: int) -> slice:
             return slice(found[start].start(), found[end - 1].end()) if start < end else slice(0, 0)
 
-        start = _shared(units, before)
+        start = len(units) if _begins(before, units) else _shared(units, before)
         for place in range(start, len(units)) if between else ():
             if units[place : place + len(between)] == between:
                 first = place + len(between)
@@ -76,4 +76,9 @@ def _shared(units: list[str], marker: list[str]) -> int:
 def _until(units: list[str], marker: list[str], start: int) -> int:
     """Return where a closing marker starts, whole or cut, or else the end."""
     places = range(max(start, len(units) - len(marker)), len(units))
-    return next((n for n in places if units[n:] == marker[: len(units) - n]), len(units))
+    return next((n for n in places if _begins(marker, units[n:])), len(units))
+
+
+def _begins(marker: list[str], units: list[str]) -> bool:
+    """Whether some units are a marker's start. A cut may fall inside a word, or a character."""
+    return "".join(marker).startswith("".join(units).rstrip("\ufffd"))

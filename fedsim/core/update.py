@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
-from fedsim.core.errors import InputError
-from fedsim.core.io import replacing
+from fedsim.core.io import damaged, replacing
 from fedsim.core.results import Target
 
 Arrays: TypeAlias = dict[str, NDArray[np.float32]]
@@ -68,48 +68,13 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def read_arrays(path: Path) -> Arrays:
-    """Read a safetensors or npz file, whatever its suffix. Nothing is unpickled.
-
-    Entries that are not floating-point, such as masks and step counters, are left out.
-    """
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Give the path of a safetensors or npz file.")
+    """Read what `write_arrays` wrote, or raise an `InputError` that names the file."""
     try:
-        with path.open("rb") as file:
-            zipped = file.read(4) == b"PK\x03\x04"
-        stored = _read_npz(path) if zipped else _read_safetensors(path)
-    except Exception as error:  # zipfile, zlib, numpy and safetensors each have their own
-        raise InputError(
-            f"{path}: not a readable safetensors or npz file ({error}). "
-            "Save the arrays by parameter name with safetensors or numpy.savez."
-        ) from None
-    with np.errstate(over="ignore"):
-        arrays = {k: a.astype(np.float32, copy=False) for k, a in stored.items() if _is_real(a)}
-    if not arrays:
-        raise InputError(f"{path}: holds no floating-point arrays. Save one for each parameter.")
-    for name, array in arrays.items():
-        if not np.isfinite(array).all():
-            raise InputError(f"{path}: '{name}' holds NaN or infinity. Did the training diverge?")
+        arrays = load_file(path)
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    except (SafetensorError, TypeError) as error:  # numpy lacks some of the format's types
+        raise damaged(path, "is damaged or cut short") from error
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise damaged(path, "holds NaN or infinity")
     return arrays
-
-
-def _is_real(array: NDArray[Any]) -> bool:
-    return array.dtype.kind == "f"
-
-
-def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
-    with np.load(path, allow_pickle=False) as archive:
-        stored = {name: archive[name] for name in archive.files}
-    if not all(isinstance(array, np.ndarray) for array in stored.values()):
-        raise ValueError("it is another kind of archive, such as a pickle from torch.save")
-    return stored
-
-
-def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    # Through torch, because numpy has no bfloat16.
-    import torch
-    from safetensors.torch import load_file
-
-    stored = {name: t for name, t in load_file(path).items() if t.is_floating_point()}
-    # Copies, since Windows will not delete a file that is still mapped into memory.
-    return {name: tensor.to(torch.float32, copy=True).numpy() for name, tensor in stored.items()}

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
 
-from fedsim import Attack, InputError, RunError
-from fedsim.attacks.runner import choose_attacks
+from fedsim import Attack, Guess, InputError, ModelAttack, Observation, Published, RunError
+from fedsim.attacks.runner import attempt, attempt_on_model, choose_attacks
 from fedsim.core import registry
 from fedsim.core.update import flatten
 
 
-def test_installed_attack_and_defense_take_part_in_a_run(installed_plugins, run_small):
+def test_installed_attack_and_defense_take_part_in_a_run(
+    installed_plugins, run_small, narrow_folder
+):
     run = run_small(
+        f"model.name={narrow_folder}",
         "attacks=[{name: fixed_tokens, tokens: [7]}]",
         "defenses.signs.size=0.5e-3",
         "eavesdrop.keep=all",
@@ -58,3 +61,20 @@ def test_crashing_attack_fails_the_run_and_does_not_pass_for_privacy(run_small, 
 def test_one_attack_can_run_with_two_settings():
     chosen = choose_attacks(["span_check", {"name": "span_check", "tolerance": 3}])
     assert (list(chosen), chosen["span_check#2"].tolerance) == (["span_check", "span_check#2"], 3)
+
+
+def test_model_attack_gets_the_prefixes_only_if_it_asks(narrow):
+    class Repeats(ModelAttack):
+        def inspect(self, published):
+            return Guess(secrets=dict.fromkeys(published.prefixes, " 47"))
+
+    class Asks(Repeats):
+        reads_prefixes = True
+
+    published = Published(narrow, narrow, prefixes=("My code is",))
+    found = attempt_on_model("asks", Asks(), published)
+    assert (list(found.guess.secrets), len(found.granted)) == (["My code is"], 1)
+    with pytest.raises(RunError, match="reads_prefixes = True"):
+        attempt_on_model("repeats", Repeats(), published)
+    on_update = attempt("asks", Asks(), Observation(narrow, {}), server_round=1, target=0)
+    assert "not an update" in on_update.skipped

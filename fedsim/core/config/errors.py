@@ -55,6 +55,8 @@ def _describe(detail: ErrorDetails, owner: type[BaseModel]) -> str:
         return f"unknown key. {suggest(str(detail['loc'][-1]), owner.model_fields)}"
     if kind == "missing":
         return f"'{detail['loc'][-1]}' is missing. Add it."
+    if kind == "string_unicode":
+        return f"{given!a:.80} has bytes that this locale cannot read. Set LC_ALL=C.UTF-8."
     if kind == "value_error":
         return f"{detail['msg'].removeprefix('Value error, ')}."
     expected = {

@@ -2,21 +2,25 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from fedsim.core.config.errors import validate
-from fedsim.core.config.schema import GENERATED, HUB, Config
+from fedsim.core.config.paths import anchored
+from fedsim.core.config.schema import Config, Settings
 from fedsim.core.config.yaml_loader import parse_yaml, read_yaml
-from fedsim.core.errors import InputError
-from fedsim.core.io import locate
-from fedsim.core.registry import anchor
+from fedsim.core.errors import InputError, blaming
+from fedsim.core.registry import file_of, short_name
+
+S = TypeVar("S", bound=Settings)
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+"""A YAML file, or the same keys as a mapping."""
 
 
-def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()
-) -> Config:
+def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a config.
 
     Paths in a file are relative to that file. Paths in a mapping or an override are relative to
@@ -26,43 +30,93 @@ def load_config(
         source: A YAML file, or the same keys as a mapping.
         overrides: Settings such as `clients.lr=0.01`, applied in order.
     """
-    values = apply_overrides(read_values(source), overrides)
-    if "sweep" in values:
-        origin = "" if isinstance(source, Mapping) else f"{source}: "
-        raise InputError(f"{origin}sweep: this config is a grid of runs. Use fedsim sweep.")
-    anchor_paths(values, Path())
-    try:
-        return validate(Config, values)
-    except InputError as error:
-        raise error if isinstance(source, Mapping) else error.within(source) from None
+    return load_settings(Config, source, overrides)
 
 
-def read_values(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+def load_settings(schema: type[S], source: Source, overrides: Iterable[str] = ()) -> S:
+    """Do as `load_config` does, for any kind of settings."""
+    values = apply_overrides(read_values(schema, source), overrides)
+    with naming_file(source):
+        return validate(schema, anchored(schema, values, Path()))
+
+
+def read_values(schema: type[Settings], source: Source) -> dict[str, Any]:
     """Return a config's keys as they were written, with a file's paths made absolute."""
     if isinstance(source, Mapping):
         return copy.deepcopy(dict(source))
-    values = read_yaml(Path(source))
-    anchor_paths(values, Path(source).parent)
-    return values
+    return anchored(schema, read_yaml(Path(source)), Path(source).parent)
+
+
+def naming_file(source: Source) -> AbstractContextManager[None]:
+    """Have an `InputError` begin with the config's file, if there is one."""
+    return nullcontext() if isinstance(source, Mapping) else blaming(source)
+
+
+def split_key(key: str) -> list[str]:
+    """Return a dotted key's parts, of which `file.py:Class` is one."""
+    if plugin := re.fullmatch(r"(\w+)\.(.+\.py:\w+)((?:\..*)?)", key):
+        return [plugin[1], plugin[2], *plugin[3].split(".")[1:]]
+    return key.split(".")
 
 
 def set_key(values: dict[str, Any], key: str, value: Any) -> None:
-    """Set a `dotted.key` in `values`."""
-    *sections, leaf = key.split(".")
-    for name in sections:
-        values[name] = _as_section(name, values.get(name))
-        values = values[name]
-    values[leaf] = copy.deepcopy(value)
+    """Set a `dotted.key` in `values`. In a list, a part of it is the name of an entry."""
+    *sections, leaf = split_key(key)
+    inside = open_section(values, key[: -len(leaf) - 1]) if sections else values
+    if isinstance(inside, list):
+        raise InputError(
+            f"{key}: '{sections[-1]}' is a list. Set all of it, as in '{sections[-1]}=[a, b]', or "
+            f"one entry's option, as in '{sections[-1]}.NAME.{leaf}'."
+        )
+    inside[_place(inside, leaf, key)] = copy.deepcopy(value)
+
+
+def open_section(values: dict[str, Any], key: str) -> Any:
+    """Return the section at a dotted key. It is made if it is missing, and spelled out if short."""
+    inside: Any = values
+    for name in split_key(key):
+        place = _place(inside, name, key)
+        if isinstance(inside, list):
+            entry = inside[place]
+            inside[place] = entry if isinstance(entry, dict) else {"name": entry}
+        else:
+            inside[place] = _as_section(name, inside.get(place))
+        inside = inside[place]
+    return inside
+
+
+def _place(section: dict[str, Any] | list[Any], name: str, key: str) -> Any:
+    """Return where a section has a name. A file's plug-in also goes by its class alone."""
+
+    def is_meant(entry: Any) -> bool:
+        own = str(entry.get("name") if isinstance(entry, dict) else entry)
+        theirs, ours = file_of(name), file_of(own)
+        same_file = theirs is None or (ours is not None and theirs.name == ours.name)
+        return same_file and short_name(own) == short_name(name)
+
+    if isinstance(section, dict):
+        return name if name in section else next(filter(is_meant, section), name)
+    places = [place for place, entry in enumerate(section) if is_meant(entry)]
+    if len(places) != 1:
+        raise InputError(
+            f"{key}: the list has {len(places)} entries called '{name}'. Set all of it."
+        )
+    return places[0]
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """Set each `dotted.key=value` in `values`, and return it. Values are YAML."""
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not all(key.strip().split(".")):
-            raise InputError(f"--set {override}: write it as key=value, such as clients.lr=0.01.")
-        set_key(values, key.strip(), parse_yaml(text, f"--set {override}"))
+        set_key(values, *parse_override(override))
     return values
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    """Return the key and the value of `dotted.key=value`."""
+    key, equals, text = override.partition("=")
+    if not equals or not all(split_key(key.strip().removeprefix("sweep."))):
+        raise InputError(f"--set {override}: write it as key=value, such as clients.lr=0.01.")
+    return key.strip(), parse_yaml(text, f"--set {override}")
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
@@ -74,7 +128,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
             yield key
 
 
-def _as_section(name: str, value: Any) -> dict[str, Any]:
+def _as_section(name: str, value: Any) -> dict[str, Any] | list[Any]:
     """Spell out a short form, so that a key can be set inside it."""
     if name == "defenses":
         names = [value] if isinstance(value, str) else value
@@ -84,42 +138,8 @@ def _as_section(name: str, value: Any) -> dict[str, Any]:
         return {"name": value or "fedavg"}
     if name == "model" and isinstance(value, str):
         return {"name": value}
-    if isinstance(value, list):
-        raise InputError(f"--set: '{name}' is a list. Set all of it, as in '{name}=[a, b]'.")
-    return value if isinstance(value, dict) else {}
-
-
-def anchor_paths(values: dict[str, Any], base: Path) -> None:
-    """Make paths absolute, so that they mean the same in every process."""
-
-    def anchored(choice: Any) -> Any:
-        if isinstance(choice, dict) and "name" in choice:
-            return choice | {"name": anchored(choice["name"])}
-        if isinstance(choice, list):
-            return [anchored(item) for item in choice]
-        return anchor(choice, base) if isinstance(choice, str) else choice
-
-    for key in values.keys() & {"attacks", "strategy", "defenses", "adversaries", "metrics"}:
-        if key == "defenses" and isinstance(values[key], dict):
-            values[key] = {anchored(name): options for name, options in values[key].items()}
-        else:
-            values[key] = anchored(values[key])
-
-    data, model = values.get("data"), values.get("model")
-    if isinstance(data, dict) and _is_path(data.get("source"), builtin="messages"):
-        source = str(data["source"])
-        place = locate(source.removeprefix(HUB), base)
-        if not source.startswith(HUB) and (source not in GENERATED or place.exists()):
-            data["source"] = str(place)
-        elif place.exists():  # otherwise it is built in, or a name on the hub
-            data["source"] = f"{HUB}{place}"
-    if isinstance(model, dict) and "family" in model:
-        model["family"] = anchored(model["family"])
-    if isinstance(model, dict) and _is_path(model.get("name"), builtin="tiny"):
-        folder = locate(model["name"], base)
-        if folder.is_dir():  # otherwise it is a name on the hub
-            model["name"] = str(folder)
-
-
-def _is_path(value: Any, *, builtin: str) -> bool:
-    return isinstance(value, str | Path) and value not in ("", builtin) and "\0" not in str(value)
+    if name == "attacks" and value is None:
+        return [attack.name for attack in Config().attacks]
+    if name in ("attacks", "adversaries", "metrics") and not isinstance(value, list):
+        return [value] if value else []
+    return value if isinstance(value, dict | list) else {}

@@ -1,6 +1,7 @@
 """An experiment's settings. Every key has a default, and unknown keys are refused."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
@@ -16,6 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+from fedsim.core.config.paths import Anchor, ModelName, PluginName
+from fedsim.core.io import locate
 from fedsim.core.registry import BUILT_IN
 from fedsim.core.template import Template
 
@@ -33,6 +36,15 @@ HUB = "hf:"
 def listed(value: Any) -> Any:
     """Accept one value where a list is wanted."""
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _data_source(source: str, base: Path) -> str:
+    """Return a file's or a folder's path, or else a name that is built in or on the hub."""
+    place = locate(source.removeprefix(HUB), base)
+    if source.startswith(HUB):
+        return f"{HUB}{place}" if place.exists() else source
+    built_in = source == "messages" or (source in GENERATED and not place.exists())
+    return source if built_in else str(place)
 
 
 class Settings(BaseModel):
@@ -53,6 +65,9 @@ class Settings(BaseModel):
         return value
 
 
+FourBit: TypeAlias = Literal["nf4", "fp4", "nf4_double", "fp4_double"]
+
+
 class LoraConfig(Settings):
     """Low-rank matrices that clients train in place of the weights."""
 
@@ -69,7 +84,7 @@ class LoraConfig(Settings):
 class ModelConfig(Settings):
     """The model that the federation trains."""
 
-    name: str = Field("tiny", min_length=1)
+    name: ModelName = Field("tiny", min_length=1)
     """`tiny`, or a Hugging Face name or folder, with safetensors weights."""
     task: Task = "causal_lm"
     """`causal_lm` (next-token prediction) or `classification`."""
@@ -82,8 +97,11 @@ class ModelConfig(Settings):
     lora: LoraConfig | None = None
     """Train only LoRA matrices, and a classifier's head. `{}` takes the defaults. It needs the
     `[lora]` extra, and the saved model is a peft adapter."""
-    family: str | None = None
+    family: PluginName | None = None
     """A plug-in that says where the model's layers are. Unset: the one named as its type."""
+    quantize: FourBit | None = None
+    """Round LoRA's base to 4 bits as bitsandbytes does: `nf4` or `fp4`, with `_double` for double
+    quantization. Unset: as the model's own config says."""
 
     @property
     def any_dropout(self) -> float:
@@ -103,7 +121,7 @@ class CanariesConfig(Settings):
 class DataConfig(Settings):
     """The private text, and how it is shared out."""
 
-    source: str = Field("messages", min_length=1)
+    source: Annotated[str, Anchor(_data_source)] = Field("messages", min_length=1)
     """`messages` or `instructions` (built in), a file, a folder, or `hf:NAME`."""
     text: Columns | None = None
     """The text column: a name, or a number from 1 if the file has no header. A list of them is
@@ -123,8 +141,8 @@ class DataConfig(Settings):
     label: str | PositiveInt | None = None
     """The label column, for classification and `dirichlet`."""
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
-    """A classifier's class names, in its head's order. Unset: those in the records, which the
-    server then learns without noise."""
+    """A classifier's class names, in its head's order. Unset: those in the records. Under DP
+    they must be given."""
     client: str | PositiveInt | None = None
     """The column that says whose record it is. Each value is a client, in sorted order."""
     split: Literal["line", "paragraph", "sentence", "message", "file"] | None = None
@@ -208,6 +226,11 @@ class DataConfig(Settings):
         return value
 
     @property
+    def is_users(self) -> bool:
+        """Whether the records are the user's own, and not made up."""
+        return self.source not in GENERATED
+
+    @property
     def instructs(self) -> bool:
         """Whether the records are prompts with responses."""
         asked = self.response is not None or self.template or self.loss == "response"
@@ -286,8 +309,8 @@ class EavesdropConfig(Settings):
     """Attacked rounds whose updates are saved for `fedsim attack`: `first`, `all` or `none`. Each
     takes one model's size for each upload, and one more."""
     cpu_seconds: PositiveFloat = CPU_SECONDS
-    """The CPU time for each thread after which one attempt is stopped. An attack with its own
-    `seconds` answers with what it has after those, and is stopped no sooner than twice that."""
+    """The limit on one attempt's CPU time, for each thread. The attack then answers with what it
+    has. Its own `seconds` can only shorten that."""
 
 
 class Dropout(Settings):
@@ -327,7 +350,7 @@ class Choice(Settings):
     """A plug-in's name; any further keys are its options."""
 
     model_config = ConfigDict(extra="allow")
-    name: str
+    name: PluginName
 
     @property
     def options(self) -> dict[str, Any]:
@@ -355,7 +378,7 @@ class PublicConfig(Settings):
     clients: ClientsConfig = ClientsConfig()
     strategy: Named = Choice(name="fedavg")
     """A strategy's name, or `{name: ..., option: ...}`."""
-    defenses: dict[str, dict[str, Any]] = {}
+    defenses: dict[PluginName, dict[str, Any]] = {}
     """Defense names with their options. `false` switches one off."""
     transform_order: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Update transforms by name, in the order in which they apply. The rest follow by name."""
@@ -410,7 +433,7 @@ class Config(PublicConfig):
     """A whole experiment."""
 
     seed: NonNegativeInt = 0
-    """Fixes the data split, batches, sampling and seeded noise. The server gets only a hash."""
+    """Fixes the data split, batches and cohorts. DP's noise and sampling are secret instead."""
     data: DataConfig = DataConfig()
     adversaries: tuple[Named, ...] = ()
     """Malicious clients, each as `{name: ..., clients: [...], option: ...}`."""
@@ -421,6 +444,13 @@ class Config(PublicConfig):
     reference: bool | dict[str, Any] = True
     """Under DP or with adversaries, also train without. Or a mapping that changes `clients.lr`,
     `clients.optimizer`, `clients.batch_size` or `clients.local_steps` for the run without DP."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_run(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "sweep" in values:
+            raise ValueError("sweep: this config is a grid of runs. Use fedsim sweep")
+        return values
 
     def public(self) -> PublicConfig:
         """Return what the server may know."""

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fedsim.core.charset import decode
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, blaming
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**20, 100_000, 32
 _INTEGER, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
@@ -54,10 +54,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}. Give a YAML config's path. {hint}") from None
     if len(raw) > _MOST_BYTES:
         raise InputError(f"{path}: a config has at most 1 MiB. Put records in data.source.")
-    try:
+    with blaming(path):
         text, _ = decode(raw, fix="Save it as UTF-8.")
-    except InputError as error:
-        raise error.within(path) from None
     values = parse_yaml(text, str(path))
     if values is not None and not isinstance(values, dict):
         raise InputError(f"{path}: a config holds keys and values, such as 'rounds: 3'.")
