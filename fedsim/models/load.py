@@ -1,8 +1,7 @@
 """Building a `Model` from `tiny`, a folder or a name on the Hugging Face hub."""
 
 import copy
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from logging import getLogger
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers import (
-    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -20,18 +20,19 @@ from transformers import (
 from transformers.utils import logging
 
 from fedsim.core.config.errors import validate
-from fedsim.core.config.schema import LoraConfig, Loss, ModelConfig, Task
+from fedsim.core.config.schema import FourBit, LoraConfig, Loss, ModelConfig, Task
 from fedsim.core.errors import InputError
 from fedsim.core.update import Arrays
-from fedsim.models import tiny
+from fedsim.models import four_bit, tiny
 from fedsim.models.families.registry import adapter_for, dropout_rates, is_bidirectional
 from fedsim.models.lora import SETTINGS_KEY, add_lora, has_lora, remove_lora
 from fedsim.models.model import Model
-from fedsim.models.peft_folder import ADAPTER_CONFIG
 from fedsim.models.templating import TEMPLATE_KEY
+from fedsim.models.untrusted import ADAPTER_CONFIG, check_ids, fetching_only, holding, read_config
+from fedsim.models.weight_files import weight_files
 
 _log = getLogger("fedsim")
-_NETWORKS = {
+_NETWORKS: dict[str, Any] = {
     "causal_lm": AutoModelForCausalLM,
     "classification": AutoModelForSequenceClassification,
 }
@@ -51,6 +52,7 @@ def load_model(
     dtype: str = "float32",
     template: str | None = None,
     loss: Loss | None = None,
+    quantize: FourBit | None = None,
 ) -> Model:
     """Load a model on the CPU. Pickled weights and remote code are refused.
 
@@ -67,19 +69,17 @@ def load_model(
         dtype: `float32` or `bfloat16`.
         template: For instruction tuning, as a config's `data.template`.
         loss: As a config's `data.loss`.
+        quantize: As a config's `model.quantize`.
     """
     given = {"name": name, "task": task, "dropout": dropout, "tied": tied, "dtype": dtype}
     from_peft = hasattr(lora, "peft_type")
-    given["lora"] = None if from_peft else lora
+    given |= {"lora": None if from_peft else lora, "quantize": quantize}
+    if quantize and lora is None:
+        raise InputError("model.quantize: only a frozen base can be in 4 bits. Set model.lora too.")
     settings = validate(ModelConfig, given, under="model")
-    with quiet(), torch.random.fork_rng(devices=[]):
+    with _loading(name, key="model.name: "), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
-        try:
-            network, tokenizer = _load(settings, labels)
-        except InputError:
-            raise
-        except Exception as error:  # the hub, transformers and safetensors each have their own
-            raise _unloadable(name, error).within("model.name") from error
+        network, tokenizer = _load(settings, labels)
         if task == "causal_lm" and tied is not None:
             _tie(network, tied=tied)
         if from_peft or settings.lora:
@@ -116,25 +116,33 @@ def load_classifier(name: str, *, dtype: torch.dtype) -> tuple[Any, Any]:
 
 def _pretrained(builder: Any, name: str, dtype: torch.dtype) -> tuple[Any, Any, bool]:
     """Return a network, its tokenizer, and whether the checkpoint had all of its weights."""
-    try:
-        with quiet():
-            network, info = builder.from_pretrained(
-                name, **_SAFELY, dtype=dtype, output_loading_info=True
-            )
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise _unloadable(name, error) from error
+    with _loading(name):
+        network, missing = _from_pretrained(builder, name, read_config(name), dtype)
+        return network.eval(), _tokenizer_of(name), not missing
+
+
+def _tokenizer_of(name: str) -> Any:
+    source = holding(name, "tokenizer_config.json")
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{name}: has no tokenizer. Save one in that folder.")
-    return network.eval(), tokenizer, not info["missing_keys"]
+    return tokenizer
 
 
-def _unloadable(name: str, error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
-    return InputError(
-        f"cannot load '{name}'. Use tiny, a folder written by save_pretrained, or the name of a "
-        f"model on the Hugging Face hub. ({cause})"
-    )
+@contextmanager
+def _loading(name: str, *, key: str = "") -> Iterator[None]:
+    """Load quietly and fetch no code. Any failure becomes one message, which starts with `key`."""
+    try:
+        with quiet(), fetching_only(name):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # the hub, transformers and safetensors each have their own
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{key}cannot load '{name}'. Use tiny, a folder written by save_pretrained, or the "
+            f"name of a model on the Hugging Face hub. ({cause})"
+        ) from error
 
 
 def save_architecture(model: Model, folder: Path) -> None:
@@ -145,14 +153,14 @@ def save_architecture(model: Model, folder: Path) -> None:
 
 def load_tokenizer(folder: Path) -> Any:
     """Return the tokenizer in `save_architecture`'s folder."""
-    with quiet():
+    with quiet(), fetching_only(folder):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def restore_model(folder: Path, settings: ModelConfig, weights: Arrays) -> Model:
     """Rebuild a model from `save_architecture`'s folder and its weights."""
-    with quiet(), torch.random.fork_rng(devices=[]):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with quiet(), fetching_only(folder), torch.random.fork_rng(devices=[]):
+        config = read_config(folder)
         builder, dtype = _NETWORKS[settings.task], getattr(torch, settings.dtype)
         network = builder.from_config(config, trust_remote_code=False, dtype=dtype)
         if has_lora(network):
@@ -214,16 +222,13 @@ def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any
     elif (Path(name).is_absolute() or name.startswith(".")) and not Path(name).is_dir():
         raise InputError(f"model.name: there is no folder {name}. Correct the path.")
     else:
-        config = AutoConfig.from_pretrained(_holding(name, "config.json"), trust_remote_code=False)
+        config = read_config(name)
         if is_bidirectional(config) and settings.task == "causal_lm":
             raise InputError(
                 f"model.task: {name} sees a whole record at once, so it cannot learn to predict "
                 "the next token. Set the task to classification."
             )
-        source = _holding(name, "tokenizer_config.json")
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if not tokenizer.encode("a", add_special_tokens=False):
-            raise InputError(f"model.name: {name} has no tokenizer. Save one in that folder.")
+        tokenizer = _tokenizer_of(name)
 
     vars(config).pop(TEMPLATE_KEY, None)  # that of the run that saved it
     text = config.get_text_config()
@@ -236,18 +241,56 @@ def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any
         config.label2id = {label: index for index, label in enumerate(labels)}
 
     if name == "tiny":
-        return tiny.initialize(builder.from_config(config)).to(dtype), tokenizer
-    network = builder.from_pretrained(name, config=config, **_SAFELY, dtype=dtype)
+        network = tiny.initialize(builder.from_config(config)).to(dtype)
+        if settings.quantize:
+            four_bit.round_base(network, settings.quantize)
+        return network, tokenizer
+    network, _ = _from_pretrained(builder, name, config, dtype, settings.quantize)
     if Path(name, ADAPTER_CONFIG).is_file():  # transformers has had peft load it
         remove_lora(network, merge=True).requires_grad_()
+    check_ids(name, network, tokenizer)
     return network, tokenizer
 
 
-def _holding(name: str, file: str) -> str:
-    """Return a model's name, or its base's if it is an adapter's folder without that file."""
-    if Path(name, file).exists() or not Path(name, ADAPTER_CONFIG).is_file():
-        return name
-    return json.loads(Path(name, ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+def _from_pretrained(
+    builder: Any, name: str, config: Any, dtype: torch.dtype, quantize: FourBit | None = None
+) -> tuple[Any, Collection[str]]:
+    """Return a network, and the weights that its files lack. Four bits become their values."""
+    options = {"config": config, "dtype": dtype, "output_loading_info": True}
+    stated = four_bit.kind_of(vars(config).pop("quantization_config", None))
+    base = str(holding(name, "config.json"))
+    if stated and four_bit.is_packed(stored := _stored_tensors(base)):
+        if base != name:
+            raise InputError(
+                f"{name}: cannot be merged into {base}, which is packed in 4 bits. "
+                "Give that base as the model."
+            )
+        with torch.device("meta"):
+            empty = builder.from_config(config, trust_remote_code=False)
+        weights = four_bit.unpacked(stored, empty)
+        network, info = type(empty).from_pretrained(None, state_dict=weights, **options)
+        return network, info["missing_keys"]
+    network, info = builder.from_pretrained(name, **_SAFELY, **options)
+    if kind := quantize or stated:
+        four_bit.round_base(network, kind)
+    return network, info["missing_keys"]
+
+
+def _stored_tensors(name: str) -> dict[str, torch.Tensor]:
+    if not Path(name).is_dir():
+        name = snapshot_download(name, allow_patterns="model*.safetensors*")
+    return {key: t for file in weight_files(Path(name)) for key, t in load_file(file).items()}
+
+
+def parameter_count(name: str) -> int:
+    """Return about how many parameters a model has, without loading them."""
+    try:
+        with quiet(), fetching_only(name), torch.device("meta"):
+            config = tiny.architecture() if name == "tiny" else read_config(name)
+            task = "classification" if is_bidirectional(config) else "causal_lm"
+            return _NETWORKS[task].from_config(config, trust_remote_code=False).num_parameters()
+    except Exception:  # loading it gives the full message
+        return load_model(name).network.num_parameters()
 
 
 def _in_the_heads_order(labels: Sequence[str], config: Any) -> Sequence[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fedsim.core.config.schema import LoraConfig
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, describe
 
 SETTINGS_KEY = "fedsim_lora"
 """In a network's Hugging Face config, so that its architecture can be rebuilt from that."""
@@ -51,8 +51,12 @@ def add_lora(network: Any, settings: Any) -> None:
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it corrects for GPT-2
         try:
             import_peft().inject_adapter_in_model(options, network)
-        except ValueError as error:
+        except Exception as error:  # peft checks few of its settings before it uses them
             cause = str(error).partition("\n")[0]
+            if not isinstance(settings, LoraConfig):
+                raise InputError(
+                    f"The adapter's config does not fit the model. ({describe(error)})"
+                ) from None
             raise InputError(f"model.lora.targets: name linear layers only. ({cause})") from None
     del network.peft_config  # or transformers would take the network for an adapter alone
     for name, parameter in network.named_parameters():
@@ -65,6 +69,12 @@ def add_lora(network: Any, settings: Any) -> None:
 def has_lora(network: Any) -> bool:
     """Whether `add_lora` was applied."""
     return hasattr(network.config, SETTINGS_KEY)
+
+
+def lora_dropout(network: Any) -> float:
+    """Return the dropout on the input of LoRA's matrices."""
+    layers = (layer for name, layer in network.named_modules() if ".lora_dropout" in name)
+    return max((layer.p for layer in layers if isinstance(layer, nn.Dropout)), default=0.0)
 
 
 def lora_pair(layer: Any) -> tuple[nn.Linear, nn.Linear] | None:

@@ -21,7 +21,7 @@ from fedsim.models import tiny
 from fedsim.models.families.base import Adapter, Decoder
 from fedsim.models.families.registry import adapter_for, dropout_rates, is_bidirectional
 from fedsim.models.lora import adapter_parameters, has_lora, merged
-from fedsim.models.templating import TEMPLATE_KEY, encode_turns, resolve_template
+from fedsim.models.templating import TEMPLATE_KEY, encode_turns, resolve_template, start_token
 
 _IGNORED = -100
 _UNLIMITED = 2**16  # tokens, for a model that has no positions to run out of
@@ -95,8 +95,16 @@ class Model:
     @cached_property
     def frame(self) -> int:
         """How many special tokens `encode` adds to a record."""
-        both_ways = is_bidirectional(self.network.config)
-        return self.tokenizer.num_special_tokens_to_add() if both_ways else 0
+        return len(self.encode(""))
+
+    @cached_property
+    def _start(self) -> tuple[int, ...]:
+        return start_token(self.tokenizer)
+
+    @property
+    def min_length(self) -> int:
+        """The fewest tokens that leave something to train on."""
+        return 2 if self.task == "causal_lm" else 1 + self.frame
 
     @property
     def max_length(self) -> int:
@@ -169,12 +177,15 @@ class Model:
         return {name: p for name, p in everything.items() if name not in excluded}
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """Tokenize text. Only encoders add special tokens; text that spells one stays text."""
-        return tuple(
-            self.tokenizer.encode(
-                text, add_special_tokens=bool(self.frame), split_special_tokens=True, verbose=False
-            )
-        )
+        """Tokenize a record, with any start token that the tokenizer adds, or an encoder's two."""
+        if is_bidirectional(self.network.config):
+            return tuple(self.tokenizer.encode(text, split_special_tokens=True, verbose=False))
+        return self._start + self.encode_part(text)
+
+    def encode_part(self, text: str) -> tuple[int, ...]:
+        """Tokenize a piece of a record. Text that spells a special token stays text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return tuple(self.tokenizer.encode(text, **options))
 
     def example(self, text: str, *, prompt: str = PLANTED_PROMPT) -> Example:
         """Tokenize a record. Under a template, `text` is the response to `prompt`."""
@@ -195,7 +206,7 @@ class Model:
             raise InputError("candidates: prompts need a template. Give load_model one.")
         found = [self._from_record(record) for record in records]
         for record, example in zip(records, found, strict=True):
-            if len(example.ids) < (2 if self.task == "causal_lm" else 1 + self.frame):
+            if len(example.ids) < self.min_length:
                 raise InputError(f"candidates: {record!r} is too short to train on. Remove it.")
         return tuple(replace(e, ids=self.cut(e.ids, self.max_length)) for e in found)
 
@@ -215,7 +226,7 @@ class Model:
             )
         return Example(self.encode(first), classes[str(second)])
 
-    def opening(self, text: str, *, prompt: str = PLANTED_PROMPT) -> tuple[int, ...]:
+    def encode_prefix(self, text: str, *, prompt: str = PLANTED_PROMPT) -> tuple[int, ...]:
         """Return the first tokens of a record that starts with `text`, as for `example`."""
         if self.template is None:
             return self.encode(text)
@@ -224,7 +235,8 @@ class Model:
 
     def cut(self, ids: tuple[int, ...], limit: int) -> tuple[int, ...]:
         """Shorten a record to `limit` tokens, keeping an encoder's last."""
-        return (*ids[: limit - 1], ids[-1]) if self.frame and len(ids) > limit else ids[:limit]
+        closed = len(ids) > limit and is_bidirectional(self.network.config) and self.frame
+        return (*ids[: limit - 1], ids[-1]) if closed else ids[:limit]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of token ids. Special tokens show only under a template."""

@@ -10,8 +10,6 @@ from fedsim.core.update import write_arrays
 from fedsim.models.lora import head_modules, lora_pair, peft_options, remove_lora
 from fedsim.models.model import Model
 
-ADAPTER_CONFIG = "adapter_config.json"
-
 
 def save_adapter(model: Model, settings: ModelConfig, folder: Path) -> None:
     """Write the adapter and the tokenizer, and the base only if it exists nowhere else."""

@@ -1,6 +1,8 @@
 """From a `template` setting to a model's own markers, and from a prompt and response to tokens."""
 
+from datetime import datetime
 from typing import Any
+from unittest.mock import patch
 
 from jinja2 import TemplateError
 
@@ -10,6 +12,7 @@ from fedsim.core.template import ALPACA, Template
 
 TEMPLATE_KEY = "fedsim_template"
 """In a network's Hugging Face config, so that every party that has its architecture knows it."""
+_TODAY = datetime(2024, 7, 26)  # as in Llama 3.1's template
 
 
 def resolve_template(setting: str | None, tokenizer: Any, loss: Loss | None) -> Template:
@@ -31,13 +34,25 @@ def _chat(tokenizer: Any) -> str:
         {"role": "user", "content": "{prompt}"},
         {"role": "assistant", "content": "{response}"},
     ]
-    return tokenizer.apply_chat_template(turns, tokenize=False)
+    return render_chat(tokenizer, turns)
+
+
+def render_chat(tokenizer: Any, turns: list[dict[str, Any]], **options: Any) -> str:
+    """Apply a chat template. One that prints today's date gets a fixed one, so that runs repeat."""
+    with patch("transformers.utils.chat_template_utils.datetime", now=lambda: _TODAY):
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
+
+
+def start_token(tokenizer: Any) -> tuple[int, ...]:
+    """Return the token that a tokenizer puts before every text, if it does."""
+    first, plain = tokenizer.encode("a")[:1], tokenizer.encode("a", add_special_tokens=False)[:1]
+    return () if first == plain else tuple(first)
 
 
 def _with_ends(setting: str, tokenizer: Any) -> str:
     text = ALPACA if setting == "alpaca" else setting.replace("\\n", "\n")  # as a shell leaves it
-    start, end = tokenizer.bos_token, tokenizer.eos_token or ""
-    if start and tokenizer.encode("a")[0] == tokenizer.bos_token_id and not text.startswith(start):
+    start, end = tokenizer.decode(start_token(tokenizer)), tokenizer.eos_token or ""
+    if not text.startswith(start):
         text = start + text
     return text if end in text.rpartition("{response}")[2] else text + end
 
@@ -52,10 +67,10 @@ def encode_turns(
             text, add_special_tokens=False, split_special_tokens=not markers, verbose=False
         )
 
-    head = template.before + prompt + template.between
+    start_text = template.before + prompt + template.between
     own = f"{prompt}\n{response}"
     if encode(own) == encode(own, markers=False):
-        start, ids = encode(head), encode(head + response + template.after)
+        start, ids = encode(start_text), encode(start_text + response + template.after)
     else:  # text that spells a marker stays text, which takes encoding it apart
         start = encode(template.before) + encode(prompt, markers=False) + encode(template.between)
         ids = start + encode(response, markers=False) + encode(template.after)

@@ -44,6 +44,11 @@ ONE_STEP = ("clients={count: 1, batch_size: 2, lr: 0.01}", "data.max_records=12"
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def tiny_as_wide_as_the_others(monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 128)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny):
     # Listed, since training a WordPiece vocabulary numbers its tokens anew in each process.
@@ -106,7 +111,11 @@ def test_encoders_tokens_are_placed_and_counted_through_dropout(family, folder, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", UNKNOWN)
-def test_model_with_no_adapter_trains_and_gets_the_general_attacks(family, folder, run_small):
+def test_model_with_no_adapter_trains_and_gets_the_general_attacks(
+    family, folder, run_small, monkeypatch
+):
+    for size in ("_BEAM", "_SAMPLES"):  # without an adapter, each code costs a forward pass
+        monkeypatch.setattr(f"fedsim.evaluation.scoring.canaries.{size}", 2)
     attacks = "attacks=[embedding_tokens, membership_update, membership_model, span_check]"
     steps = "clients={count: 1, batch_size: 16, lr: 0.01}", "data.max_records=26"
     other = [CLASSIFY] if family == "electra" else ["data.canaries={repeats: [1], each: 1}"]

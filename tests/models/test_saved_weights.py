@@ -17,6 +17,14 @@ from fedsim.models.state_dict import align
 SECRET = "The spare key is under the piano."
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tiny():
+    """In this file `tiny` is 64 wide, which is enough for one sentence."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedsim.models.tiny._WIDTH", 64)
+        yield load_model()
+
+
 def adapted(model, **options):
     torch.manual_seed(0)
     options = {"r": 32, "lora_alpha": 64, "fan_in_fan_out": True} | options
@@ -102,7 +110,7 @@ def test_weights_in_memory_are_read(rounds):
 def test_checkpoints_are_read_in_shards_and_as_lists(tiny, tmp_path):
     network = clone(tiny).network
     step(network, tiny, "An earlier round moved the weights.")
-    network.save_pretrained(tmp_path / "before", max_shard_size="1MB")
+    network.save_pretrained(tmp_path / "before", max_shard_size="200KB")
     first = [tensor.clone() for tensor in network.state_dict().values()]
     step(network, tiny)
     network.save_pretrained(tmp_path / "after")
@@ -153,11 +161,10 @@ class Payload:
     [
         ("--before 1 --after 0", "Swap them"),
         ("--before 1 --after 1", "hold the same weights"),
-        ("--after 1", "as --before"),
         ("--before 0", "--before and --after"),
         ("--before 0 --after nowhere", "nowhere: no such file or folder"),
         ("--before 0 --after .", "holds no adapter_model"),
-        ("--before 0 --after cut", "cut: not a whole safetensors"),
+        ("--before 0 --after cut", "cut: not a readable safetensors"),
         ("--before 0 --after code.pt", "pickle of tensors alone"),
         ("--before bare --after bare", "does not say its lora_alpha"),
         ("--before list.npz --after list.npz", "adapter=adapter_config.json"),

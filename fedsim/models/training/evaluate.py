@@ -14,11 +14,9 @@ def measure_utility(model: Model, examples: Sequence[Example]) -> dict[str, floa
     """Return the `perplexity` for each token, or a classifier's `accuracy`."""
     model.network.eval()
     ordered = sorted(examples, key=lambda example: len(example.ids))  # less padding
-    batches = [ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)]
     if model.task == "classification":
-        predictions = (model.predict(batch) for batch in batches)
-        correct = sum(int((logits.argmax(-1) == labels).sum()) for logits, labels in predictions)
-        return {"accuracy": correct / len(examples)}
+        return {"accuracy": share_answered(model, ordered)}
+    batches = (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH))
     losses, counts = (torch.cat(x).cpu() for x in zip(*map(model.losses, batches), strict=True))
     return {"perplexity": float((losses.double().sum() / counts.sum()).exp())}
 

@@ -33,6 +33,7 @@ class Job:
         client: The client's number.
         strategy: The settings that the strategy sent, such as FedProx's `proximal-mu`.
         state: Arrays that the trainer keeps from round to round, also over a resume.
+        untrusted: Whether a stranger chose the architecture and the weights, as in `fedsim join`.
     """
 
     model: Model
@@ -46,6 +47,7 @@ class Job:
     client: int = 0
     strategy: Mapping[str, Any] = field(default_factory=dict)
     state: Arrays = field(default_factory=dict)
+    untrusted: bool = False
 
     @property
     def parameters(self) -> list[nn.Parameter]:

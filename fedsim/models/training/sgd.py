@@ -9,7 +9,7 @@ def train_minibatches(job: Job) -> Trained:
     optimizer = job.optimizer()
     used: set[int] = set()
     for step in job.steps:
-        batch = job.batch(step)
+        batch = [index for index in job.batch(step) if job.examples[index].ids]
         losses, counts = job.model.losses([job.examples[index] for index in batch])
         (losses.sum() / counts.sum()).backward()
         optimizer.step()

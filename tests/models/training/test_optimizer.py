@@ -14,6 +14,11 @@ from fedsim.models.training.optimizer import learning_rate, make_optimizer
 from fedsim.models.training.sgd import train_minibatches
 
 
+@pytest.fixture(autouse=True)
+def narrower_tiny(monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 64)
+
+
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_steps_get_the_rates_of_hugging_faces_schedule(schedule):
     settings = ClientsConfig(
