@@ -8,7 +8,7 @@ from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
 from fedsim.core.ground_truth import Canary
 from fedsim.core.seeds import derive_seed
-from fedsim.core.synthetic_text import CANARY_OPENING, CODE_GROUPS, CODE_PARTS, WORDS
+from fedsim.core.synthetic_text import CANARY_PREFIX, CODE_GROUPS, CODE_PARTS, WORDS
 from fedsim.models.model import Example, Model
 
 
@@ -22,7 +22,7 @@ def make_canaries(config: Config) -> tuple[Canary, ...]:
     names, colours = WORDS["name"], WORDS["colour"]
     # Every name comes once before any comes twice, so that prefixes differ from their first word.
     prefixes = [
-        CANARY_OPENING.format(name=name, colour=colours[(turn + place) % len(colours)])
+        CANARY_PREFIX.format(name=name, colour=colours[(turn + place) % len(colours)])
         for turn, (place, name) in product(range(len(colours)), enumerate(names))
     ]
     counts = sorted({0, *settings.repeats})

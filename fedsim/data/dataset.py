@@ -1,27 +1,29 @@
 """From the `data` settings to each client's examples and a held-out set."""
 
 import hashlib
-import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.core.config.schema import Config, DataConfig
+from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
 from fedsim.core.ground_truth import Canary, Candidate
 from fedsim.core.seeds import derive_seed
 from fedsim.data import partition
 from fedsim.data.canaries import canary_examples, make_canaries
 from fedsim.data.candidates import Draw, draw_candidates
+from fedsim.data.encoding import RecordEncoder
 from fedsim.data.instructions import generate_instructions
 from fedsim.data.messages import generate_messages
-from fedsim.data.readers.sources import SourceContents, read_generated, read_source
+from fedsim.data.readers.sources import (
+    SourceContents,
+    read_generated,
+    read_source,
+    require_applicable,
+)
 from fedsim.data.records import Instruction, Record
 from fedsim.models.model import Example, Model
-
-_log = logging.getLogger("fedsim")
-_TOKENS_WITH_TEMPLATE = 256  # Alpaca's alone takes over half of the usual 64
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def load_records(config: Config) -> SourceContents:
         raise InputError(
             "data.flip_labels: needs model.task: classification. Set that, or remove it."
         )
+    if not data.is_users:
+        require_applicable(data, ())
     if data.source == "messages":
         if data.instructs:
             raise InputError("data.source: messages has no prompts. Use instructions, or a file.")
@@ -115,13 +119,6 @@ def label_names(config: Config, records: list[Record]) -> list[str] | None:
     return names
 
 
-def with_room_for_template(data: DataConfig, model: Model) -> DataConfig:
-    """Raise `max_tokens` to suit instruction tuning, unless the user has set it."""
-    if "max_tokens" in data.model_fields_set:
-        return data
-    return data.model_copy(update={"max_tokens": min(_TOKENS_WITH_TEMPLATE, model.max_length)})
-
-
 def partition_records(
     config: Config, reading: SourceContents, model: Model, *, membership: bool = False
 ) -> Dataset:
@@ -132,21 +129,23 @@ def partition_records(
     data, records = config.data, reading.records
     if data.max_tokens > model.max_length:
         raise InputError(f"data.max_tokens: this model reads at most {model.max_length}. Lower it.")
-    shortest = _shortest(model)
-    if data.max_tokens < shortest:
+    if data.max_tokens < (shortest := model.min_length):
         raise InputError(f"data.max_tokens: this model needs at least {shortest}. Raise it.")
-    classes = _classes(config, model)
-    encoded = [(record, _start(model, record, data.max_tokens, classes)) for record in records]
-    usable = [(record, e) for record, e in encoded if _is_usable(model, e, data.max_tokens)]
+    encoder = RecordEncoder(model, data.max_tokens, data.flip_labels)
+    encoded = [(record, encoder.encode(record)) for record in records]
+    usable = [(record, example) for record, example in encoded if encoder.is_usable(example)]
+    cut = sum(encoder.is_too_long(example) for _, example in usable)
+    crowded = sum(encoder.is_too_long(example) for _, example in encoded) - cut
     if len(usable) < 2:
         fix = "Give at least one for each client, and one more to hold out"
-        if any(example.loss_from >= data.max_tokens for _, example in encoded):
-            fix = "Prompts fill data.max_tokens before their responses start. Raise it"
+        if crowded:
+            fix = "The template and the prompts fill data.max_tokens. Raise it"
         raise InputError(f"data.source: {data.source} has {len(usable)} usable records. {fix}.")
-    examples = [replace(e, ids=model.cut(e.ids, data.max_tokens)) for _, e in usable]
+    examples = [encoder.cut(example) for _, example in usable]
     held_out, kept = _hold_out(config, [record for record, _ in usable])
 
-    extra = tuple(replace(model.example(t), label=0 if classes else None) for t in data.plant)
+    label = 0 if encoder.classes else None
+    extra = tuple(replace(model.example(text), label=label) for text in data.plant)
     for text, ids in zip(data.plant, (example.ids for example in extra), strict=True):
         if not shortest <= len(ids) <= data.max_tokens:
             raise InputError(
@@ -185,72 +184,37 @@ def partition_records(
     return Dataset(
         shards=tuple(shards),
         held_out=tuple(examples[index] for index in held_out),
-        too_short=len(encoded) - len(usable),
-        cut=sum(len(example.ids) > data.max_tokens for _, example in usable),
+        too_short=len(encoded) - len(usable) - crowded,
+        cut=cut,
         sha256=hashlib.sha256(repr((records, data.plant)).encode()).hexdigest(),
         candidates=tuple(candidates),
         duplicates=draw.duplicates,
         canaries=canaries,
         empty=reading.empty,
-        notes=tuple(reading.notes),
+        notes=(*_cutting_notes(encoder, usable, crowded), *reading.notes),
         secrets=tuple(sorted(set(filter(None, secrets)))) if model.template else (),
     )
 
 
-def own_examples(config: Config, model: Model) -> list[Example]:
-    """Return what a client on its own machine trains on: `data.plant`, or else all of a source."""
-    data, classify = config.data, model.task == "classification"
-    classes = _classes(config, model)
-    if model.template:  # the run's own applies, and this only has the reader find prompts
-        data = with_room_for_template(data, model).model_copy(update={"template": "chat"})
-        config = config.model_copy(update={"data": data})
-    elif data.instructs:
-        raise InputError("data.prompt: this run trains on plain text. Use data.text.")
-    records = [Record(text, next(iter(classes), None)) for text in data.plant]
-    reading = SourceContents(records) if records else load_records(config)
-    records = reading.records
-    for note in reading.notes:
-        _log.warning("%s", note)
-    if unknown := {r.label or "" for r in records if classify} - classes.keys():
-        raise InputError(
-            f"data.label: this run has no class '{min(unknown)}'. Use {', '.join(classes)}."
-        )
-    limit, shortest = min(data.max_tokens, model.max_length), _shortest(model)
-    encoded = [_start(model, record, limit, classes) for record in records]
-    usable = [example for example in encoded if _is_usable(model, example, limit)]
-    if not usable:
-        raise InputError(f"There is nothing to train on. Give text of {shortest} tokens or more.")
-    short, cut = len(encoded) - len(usable), sum(len(e.ids) > limit for e in usable)
-    if (short := short + reading.empty) or cut:
-        _log.warning("Left out as empty or too short: %d. Cut to %d tokens: %d.", short, limit, cut)
-    return [replace(example, ids=model.cut(example.ids, limit)) for example in usable]
-
-
-def _start(model: Model, record: Record, limit: int, classes: dict[str, int]) -> Example:
-    """Return all of a record's tokens, or enough of them to show that it must be cut."""
-    enough = 1000 * limit  # characters
-    if isinstance(record, Instruction):
-        example = model.example(record.response[:enough], prompt=record.prompt[:enough])
-    else:
-        example = model.example(record.text[:enough])
-    label = classes.get(record.label or "")
-    return replace(example, ids=model.cut(example.ids, limit + 1), label=label)
-
-
-def _is_usable(model: Model, example: Example, limit: int) -> bool:
-    """Whether anything is left to predict once it is cut."""
-    return len(example.ids) >= _shortest(model) and example.loss_from < min(len(example.ids), limit)
-
-
-def _classes(config: Config, model: Model) -> dict[str, int]:
-    """Return the row of the model's head that each label trains."""
-    classes = model.network.config.label2id if model.task == "classification" else {}
-    shift = 1 if config.data.flip_labels else 0
-    return {name: (row + shift) % len(classes) for name, row in classes.items()}
-
-
-def _shortest(model: Model) -> int:
-    return 2 if model.task == "causal_lm" else 1 + model.frame
+def _cutting_notes(
+    encoder: RecordEncoder, usable: list[tuple[Record, Example]], crowded: int
+) -> list[str]:
+    """Say what `data.max_tokens` did beyond shortening. `crowded` records were left out for it."""
+    model, unanswered = encoder.model, 0
+    texts = defaultdict[tuple[int, ...], set[str]](set)
+    for record, example in usable:
+        texts[model.cut(example.ids, encoder.limit)].add(record.text)
+        # With the loss on all tokens, the example does not say where its response starts.
+        unsure = encoder.is_too_long(example) and not example.loss_from
+        if unsure and isinstance(record, Instruction):
+            unanswered += len(model.encode_prefix("", prompt=record.prompt)) >= encoder.limit
+    merged = sum(len(different) for different in texts.values() if len(different) > 1)
+    effects = {
+        "were left out, as the template and their prompts fill": crowded,
+        "have no response left within": unanswered,
+        "became equal to another when cut to": merged,
+    }
+    return [f"{n:,} of the records {what} data.max_tokens." for what, n in effects.items() if n]
 
 
 def _hold_out(config: Config, records: list[Record]) -> tuple[list[int], list[int]]:

@@ -22,7 +22,11 @@ RECORDS = [Record(*row) for row in ROWS]
 OBJECTS = [{"text": text, "y": y} for text, y in ROWS]
 CHAT = [
     {"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "image_url"}]},
-    {"role": "assistant", "content": None, "tool_calls": [{"id": "x"}]},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": "x", "function": {"name": "f", "arguments": "{}"}}],
+    },
     {"role": "assistant", "content": "Hello"},
 ]
 
@@ -136,8 +140,8 @@ def test_json_keeps_numbers_as_written_and_follows_dots(read):
 
 def test_conversation_is_one_record_or_one_for_each_message(read):
     content = json.dumps({"messages": CHAT})
-    assert texts(read("a.jsonl", content)) == ["Hi\nHello"]
-    assert texts(read("a.jsonl", content, split="message")) == ["Hi", "Hello"]
+    assert texts(read("a.jsonl", content)) == ["Hi\nf({})\nHello"]
+    assert texts(read("a.jsonl", content, split="message")) == ["Hi", "f({})", "Hello"]
 
 
 def test_workbook_is_read_from_the_sheet_that_fits(read):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fedsim.core.config.schema import DataConfig
 from fedsim.core.errors import InputError
 from fedsim.data.readers.columns import ColumnTemplate, listing, matching, one_text, usual_columns
+from fedsim.data.readers.conversations import Turn, last_exchange
 
 MOST_BYTES = 2**30
 MOST_ROWS = 10_000_000
@@ -39,13 +40,15 @@ class Request:
 
     Attributes:
         more: Further columns to read, beside those in `settings`.
+        applies: The reading options that the file's format has.
         section: Where the user wrote the settings, for messages.
     """
 
     settings: DataConfig
     notes: list[str] = field(default_factory=list)
-    more: Sequence[str] = ()
+    more: Sequence[str | int] = ()
     section: str = "data"
+    applies: set[str] = field(default_factory=set)
 
     @property
     def text_key(self) -> str:
@@ -144,15 +147,20 @@ class RowLayout:
         for (key, _), parts in cells.items():
             found.setdefault(key, []).append(parts)
         texts = found["text"]
-        if len(texts) > 1 and len(texts[-1]) > 1 and one_text(texts[0]) == one_text(texts[-1][:-1]):
-            texts = [[""], *texts[1:]]  # a chosen conversation that repeats its prompt
+        if len(texts) > 1 and len(texts[-1]) > 1:  # a chosen conversation may repeat its prompt
+            texts = [*(_unless_in(texts[-1][:-1], earlier) for earlier in texts[:-1]), texts[-1]]
         parts, prompt = self.templates["text"].fill(texts), None
         if "prompt" in found:
-            prompt = one_text(self.templates["prompt"].fill(found["prompt"]))
-        elif self.settings.instructs:  # the last column or message answers those before it
-            if len(parts) == 1:
+            asked = self.templates["prompt"].fill(found["prompt"])
+            if any(isinstance(part, Turn) for part in parts):
+                before, parts = last_exchange(parts)
+                asked = [*_unless_in(before, asked), *before]
+            prompt = one_text(asked)
+        elif self.settings.instructs:  # the last column or answer follows its prompt
+            if len(parts) == 1 and not isinstance(parts[0], Turn):
                 raise InputError("the text has no prompt. Set data.prompt and data.response.")
-            prompt, parts = one_text(parts[:-1]), parts[-1:]
+            before, parts = last_exchange(parts)
+            prompt = one_text(before)
         if prompt is not None or (len(texts) > 1 and self.settings.split != "message"):
             parts = [one_text(parts)]
         label, client, secret = (
@@ -161,6 +169,10 @@ class RowLayout:
         )
         more = [" ".join(parts) for parts in found.get("more", ())]
         return SourceRow(place, parts, label, client, more, prompt, secret or "")
+
+
+def _unless_in(turns: Sequence[str], parts: Sequence[str]) -> Sequence[str]:
+    return [""] if one_text(parts) in (one_text(turns), *turns) else parts
 
 
 def _by_key(templates: Mapping[str, ColumnTemplate]) -> dict[tuple[str, int], str | int]:

@@ -9,16 +9,24 @@ from fedsim.core.config.schema import Columns
 
 _FIELD = re.compile(r"\{([^{}\n]+)\}")
 _MOST_LISTED = 40
+_CONVERSATIONS = ("messages", "conversation", "conversations", "dialogue", "dialog")
 _USUAL_NAMES = (
-    *("messages", "conversation", "conversations", "dialogue", "dialog"),
+    *_CONVERSATIONS,
     *("sentence", "content", "message", "body", "review", "comment", "utterance"),
 )
 # Each layout has a prompt and then its answer. `?` marks a column that it may lack.
-_PREFERENCES = ("prompt chosen", "conversations chosen", "instruction input? chosen", "chosen")
+_PREFERENCES = (
+    "prompt chosen",
+    "conversations chosen",
+    "instruction input? chosen",
+    "question chosen",
+    "chosen",
+)
 _INSTRUCTIONS = (
     *("instruction input? output", "instruction context? response"),  # Alpaca and Dolly
-    *("prompt completion", "prompt response", "question answer"),
+    *("prompt completion", "prompt response", "question answer", "question response"),
 )
+_CONTEXT = ("system", "system_prompt", "history")  # which come before any of those
 
 
 @dataclass(frozen=True)
@@ -60,13 +68,16 @@ def usual_columns(names: Sequence[str], *, answered: bool) -> tuple[str, ...]:
     """
     text = [names[place] for place in matching("text", names)]
     single = text or [name for name in names if is_usual(name)]
+    context = [names[place] for name in _CONTEXT for place in matching(name, names)[:1]]
     preferences = matching("rejected", names) and (answered or not text)
     layouts = _PREFERENCES if preferences else ()
     for layout in (*layouts, *(_INSTRUCTIONS if answered or not single else ())):
         found = {name: matching(name.rstrip("?"), names) for name in layout.split()}
         if all(places or name.endswith("?") for name, places in found.items()):
-            return tuple(names[places[0]] for places in found.values() if places)
-    return ("text",) if text else tuple(single) if len(single) == 1 else ()
+            return (*context, *(names[places[0]] for places in found.values() if places))
+    if text or len(single) != 1:
+        return ("text",) if text else ()
+    return (*context, *single) if _plain(single[0]) in _CONVERSATIONS else tuple(single)
 
 
 def listing(names: Sequence[str], nested: Sequence[str] = ()) -> str:

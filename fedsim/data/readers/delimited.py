@@ -40,9 +40,9 @@ def read_delimited(text: str, request: Request, *, usual: str) -> list[SourceRow
     if not readings:
         raise errors[0]
     (separator, (rows, notes)), *others = readings.items()
-    if separator != "\t" and (rival := next((s for s, (r, _) in others if r != rows), None)):
+    if separator != "\t" and (other := next((s for s, (r, _) in others if r != rows), None)):
         raise InputError(
-            f"both {separator!r} and {rival!r} split every row evenly. "
+            f"both {separator!r} and {other!r} split every row evenly. "
             f"Set {request.section}.separator."
         )
     request.notes += notes

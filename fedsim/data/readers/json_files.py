@@ -82,6 +82,7 @@ def _unwrapped(value: Any, request: Request) -> list[Any] | None:
     if (rows := leaf_rows(value, request) or squad_rows(value, request)) is not None:
         return rows
     if (part := request.settings.part) is not None:
+        request.applies.add("part")
         lists = [key for key, item in value.items() if isinstance(item, list)]
         if part not in lists:
             raise InputError(
@@ -91,7 +92,8 @@ def _unwrapped(value: Any, request: Request) -> list[Any] | None:
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [value["columns"], *value["data"]]  # pandas's "split"
     try:
-        texts = value[column_paths(list(value), request)["text", 0][0]]
+        paths = column_paths(list(value), request)
+        texts = value[paths[max(key for key in paths if key[0] == "text")][0]]
     except InputError:
         return _inner_list(value, request)
     cells = list(texts.values()) if isinstance(texts, dict) else texts

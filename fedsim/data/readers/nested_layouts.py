@@ -17,6 +17,7 @@ def leaf_rows(value: dict[str, Any], request: Request) -> list[dict[str, Any]] |
     outer += [] if request.settings.part in (None, "user_data") else ["part"]
     if outer:
         raise InputError(f"this is LEAF's layout, which is read by itself. Remove data.{outer[0]}.")
+    request.applies.add("part")
     rows = []
     for user, samples in users.items():
         xs = samples.get("x") if isinstance(samples, dict) else None

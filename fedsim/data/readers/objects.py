@@ -7,9 +7,8 @@ from typing import Any
 from fedsim.core.errors import InputError
 from fedsim.data.readers.base import Request, SourceRow
 from fedsim.data.readers.columns import matching
+from fedsim.data.readers.conversations import texts
 
-_MESSAGE_KEYS = ("content", "text", "value", "message")
-_DEEPEST = 32
 _SAMPLE, _DEEPEST_LISTED = 20, 5  # for the nested names that an error lists
 
 
@@ -82,29 +81,4 @@ def _follow(value: Any, path: Sequence[str]) -> Any:
 def _parts(key: str, value: Any) -> list[str]:
     if key in ("label", "client") and isinstance(value, list | dict):
         raise InputError(f"the {key} is not one value. Set data.{key} to another column.")
-    return list(_texts(value))
-
-
-def _texts(value: Any, depth: int = 0) -> Iterator[str]:
-    """Yield a value's text. In a conversation that is each message's, without roles or numbers."""
-    if depth > _DEEPEST:
-        raise InputError(f"the text is nested more than {_DEEPEST} deep. Flatten it.")
-    if isinstance(value, Mapping):
-        said = [key for key in _MESSAGE_KEYS if value.get(key) is not None][:1]
-        if not said and value.keys() & {"role", "type"}:  # a tool call, or a picture
-            return
-        value = [value[key] for key in said or value]
-    if isinstance(value, list):
-        for item in value:
-            yield from _texts(item, depth + 1)
-    elif value is not None and (depth == 0 or type(value) is str):
-        yield _spell(value)
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            raise InputError("it holds bytes that are not UTF-8. Choose a text column.") from None
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return list(texts(value))

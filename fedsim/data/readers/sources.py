@@ -4,7 +4,7 @@ import gc
 import gzip
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,8 +14,8 @@ import sentencex
 
 from fedsim.core.charset import decode
 from fedsim.core.config.schema import HUB, DataConfig
-from fedsim.core.errors import InputError
-from fedsim.data.readers import binary
+from fedsim.core.errors import InputError, blaming
+from fedsim.data.readers import binary, mail
 from fedsim.data.readers.base import (
     MOST_BYTES,
     MOST_CHARACTERS,
@@ -26,6 +26,7 @@ from fedsim.data.readers.base import (
     SourceRow,
 )
 from fedsim.data.readers.columns import one_text
+from fedsim.data.readers.conversations import Turn
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.json_files import read_json
 from fedsim.data.readers.objects import read_objects
@@ -33,6 +34,15 @@ from fedsim.data.records import Instruction, Record
 
 _SEPARATORS = {".csv": ",", ".psv": "|", ".tsv": "\t", ".tab": "\t"}
 _NOT_READ = (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".pkl", ".pickle", ".pt", ".npy")
+_OPTIONS = {
+    "encoding": "text files",
+    "separator": "CSV and TSV",
+    "quote": "CSV and TSV",
+    "skip": "text files and workbooks",
+    "part": "a workbook, a data set, or JSON with several lists",
+    "split: message": "conversations, mailboxes and WhatsApp exports",
+    "split: file": "plain text",
+}
 _JOINED = "Each conversation is one record. For one a message, set data.split to message."
 _LINE = re.compile(r"\S[^\n]*")
 _TABLE_ROW = re.compile(r'(?=\S)(?:[^"\n]++|"[^"]*+"|")++')  # a quoted cell may hold line breaks
@@ -115,18 +125,21 @@ def read_source(settings: DataConfig) -> SourceContents:
     # Where each file is one record, only subfolders can be clients.
     owned = folder and (settings.split != "file" or any(Path(s).parent != root for s in sources))
     split = None if settings.split == "file" else settings.split
+    applies: set[str] = set()  # to any file of a folder
     for source in sources:
-        request, inside = Request(settings), Path(source).relative_to(root)
+        request, inside = Request(settings, applies=applies), Path(source).relative_to(root)
         owner = inside.parts[0] if owned else None
-        try:
+        with blaming(source):
             for row in _rows(source, request):
+                if len(row.parts) > 1 or any(isinstance(part, Turn) for part in row.parts):
+                    applies.add("split: message")
                 ownerless = owner and row.client is None
                 reading.add(row._replace(client=owner) if ownerless else row, split)
-        except InputError as error:
-            raise error.within(source) from error.__cause__
         reading.notes += [f"{inside}: {note}" if folder else note for note in request.notes]
+    require_applicable(settings, applies if sources else _OPTIONS)
     if not reading.records:
-        why = f"All {reading.empty:,} rows have an empty text" if reading.empty else "It is empty"
+        lacking = "no response" if settings.instructs else "an empty text"
+        why = f"All {reading.empty:,} rows have {lacking}" if reading.empty else "It is empty"
         raise InputError(f"{settings.source}: there are no records. {why}.")
     if settings.instructs and not all(isinstance(r, Instruction) for r in reading.records):
         raise InputError(f"{settings.source}: bare texts have no prompts. Give named columns.")
@@ -137,25 +150,22 @@ def read_generated(rows: Sequence[dict[str, str]], settings: DataConfig) -> Sour
     """Read the built-in instructions as a file with their columns would be."""
     request = Request(settings.model_copy(update={"secret": settings.secret or "secret"}))
     reading = SourceContents()
-    try:
+    with blaming(settings.source):
         for row in read_objects((("", fields) for fields in rows), list(rows[0]), request):
             reading.add(row, None)
-    except InputError as error:
-        raise error.within(settings.source) from None
     return reading
 
 
 @_without_collection()
 def read_columns(
-    settings: DataConfig, names: Sequence[str]
+    settings: DataConfig, names: Sequence[str | int]
 ) -> tuple[list[tuple[str, list[str]]], list[str]]:
     """Return each row's place with its cells in the named columns, and any notes."""
     first, *more = names
     request = Request(settings.model_copy(update={"text": first}), more=more, section="reading")
-    try:
+    with blaming(settings.source):
         rows = list(_rows(settings.source, request))
-    except InputError as error:
-        raise error.within(settings.source) from None
+    require_applicable(settings, request.applies, request.section)
     table = [
         (row.place, [cell.strip() for cell in (" ".join(row.parts), *row.more)]) for row in rows
     ]
@@ -171,7 +181,9 @@ def _files(root: Path, reading: SourceContents) -> list[str]:
 
 
 def _rows(source: str, request: Request) -> Iterable[SourceRow]:
+    """Choose the reader, and note which options it has."""
     if source.startswith(HUB):
+        request.applies |= {"part"}
         return binary.read_hub(source.removeprefix(HUB), request)
     path, settings = Path(source), request.settings
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -180,12 +192,17 @@ def _rows(source: str, request: Request) -> Iterable[SourceRow]:
     if suffix in _NOT_READ:
         raise InputError("this format is not read. Save it as text, CSV, JSON, Parquet or xlsx.")
     if suffix in (".xlsx", ".xlsm"):
+        request.applies |= {"part", "skip"}
         return binary.read_workbook(path, request)
     if suffix in (".parquet", ".pq"):
         return binary.read_parquet(path, request)
+    content, whole = read_bytes(path), settings.split == "file"
+    if not whole and (suffix in (".mbox", ".mbx") or mail.is_mailbox(content)):
+        request.applies |= {"encoding", "split: message"}
+        return mail.read_mailbox(content, request)
 
     fix = f"Save it as UTF-8, or name its encoding in {request.section}.encoding."
-    text, encoding = decode(read_bytes(path), settings.encoding, fix=fix)
+    text, encoding = decode(content, settings.encoding, fix=fix)
     if settings.encoding is None and encoding != "utf_8":
         name = encoding.replace("_", "-")
         request.notes.append(
@@ -193,14 +210,26 @@ def _rows(source: str, request: Request) -> Iterable[SourceRow]:
         )
     if settings.skip:  # blank lines in their place keep the numbers true
         text = "\n" * settings.skip + "".join(text.split("\n", settings.skip)[settings.skip :])
+    request.applies |= {"encoding", "skip"}
+    return _text_rows(text, suffix, request)
+
+
+def _text_rows(text: str, suffix: str, request: Request) -> Iterable[SourceRow]:
+    settings = request.settings
     if suffix in (".json", ".jsonl", ".ndjson"):
         _require_few_rows(text, _JSON_LINE)
         return read_json(text, request)
-    if suffix in _SEPARATORS or request.columns or settings.separator:
-        _require_few_rows(text, _TABLE_ROW)
+    table = suffix in _SEPARATORS or settings.separator
+    if not table and settings.split not in ("line", "file") and mail.is_chat_export(text):
+        request.applies |= {"split: message"}
+        return mail.read_chat_export(text, request)
+    if table or request.columns:
+        request.applies |= {"separator", "quote"}
+        _require_few_rows(text, _TABLE_ROW, header=request.named)
         return read_delimited(text, request, usual=_SEPARATORS.get(suffix, "\t"))
     if settings.instructs:
         raise InputError("plain text has no prompts and responses. Give a table or JSON.")
+    request.applies |= {"split: file"}
     if settings.split in ("paragraph", "sentence", "file"):
         return [SourceRow("the text", [text])]
     _require_few_rows(text, _LINE)
@@ -209,9 +238,21 @@ def _rows(source: str, request: Request) -> Iterable[SourceRow]:
     return (SourceRow(f"line {number}", [line]) for number, line in lines if line.strip())
 
 
-def _require_few_rows(text: str, row: re.Pattern[str]) -> None:
-    """Count before parsing, which would take minutes to reach the limit. One may be a header."""
-    if text.count("\n") > MOST_ROWS and any(islice(row.finditer(text), MOST_ROWS + 1, None)):
+def require_applicable(
+    settings: DataConfig, applies: Collection[str], section: str = "data"
+) -> None:
+    """Refuse an option that no reader has looked at, since it would silently do nothing."""
+    given = [key for key in _OPTIONS if getattr(settings, key, None)] + [f"split: {settings.split}"]
+    if idle := [key for key in given if key in _OPTIONS and key not in applies]:
+        raise InputError(
+            f"{settings.source}: {section}.{idle[0]} is only for {_OPTIONS[idle[0]]}. Remove it."
+        )
+
+
+def _require_few_rows(text: str, row: re.Pattern[str], *, header: bool = False) -> None:
+    """Count before parsing, which would take minutes to reach the limit."""
+    most = MOST_ROWS + 1 if header else MOST_ROWS
+    if text.count("\n") >= most and any(islice(row.finditer(text), most, None)):
         raise InputError(TOO_MANY_ROWS)
 
 

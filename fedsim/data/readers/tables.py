@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, blaming
 from fedsim.data.readers.base import Request, SourceRow
 from fedsim.data.readers.columns import is_heading
+from fedsim.data.readers.conversations import parsed, texts
 
 _MOST_TITLES = 20
 
@@ -29,10 +30,8 @@ def header_of(lines: Sequence[TableLine], request: Request, noun: str = "line") 
     head = lines[:_MOST_TITLES]
     index = next((index for index, line in enumerate(head) if _names_columns(line, request)), None)
     line = max(head, key=lambda line: len(line.cells)) if index is None else head[index]
-    try:
+    with blaming(f"{noun} {line.number}"):
         request.places(line.cells)
-    except InputError as error:
-        raise error.within(f"{noun} {line.number}") from None
     assert index is not None
     narrower = all(_filled(above) < _filled(line) for above in lines[:index])
     set_apart = index and lines[index - 1].number < line.number - 1
@@ -59,6 +58,7 @@ def read_table(lines: Sequence[TableLine], request: Request, noun: str = "line")
     # Some writers end every row with a separator, and some only the header.
     least = max(index for index, cell in enumerate(first.cells) if cell or index in places.values())
     rows, layout = [], request.layout(first.cells)
+    histories = [key for key, place in places.items() if first.cells[place] == "history"]
     for number, cells in lines[top + request.named :]:
         if len(cells) != len(first.cells) and (len(cells) <= least or any(cells[least + 1 :])):
             raise InputError(
@@ -71,7 +71,11 @@ def read_table(lines: Sequence[TableLine], request: Request, noun: str = "line")
             continue
         where = f"{noun} {number}"
         try:
-            rows.append(layout.row(where, {key: (cells[place],) for key, place in places.items()}))
+            own: dict[tuple[str, int], Sequence[str]] = {
+                key: (cells[place],) for key, place in places.items()
+            }
+            own |= {key: list(texts(parsed(own[key][0]))) for key in histories}
+            rows.append(layout.row(where, own))
         except InputError as error:
             raise error.within(where) from None
     request.notes += notes
