@@ -34,6 +34,13 @@ class Compression(NamedTuple):
 class Defense(Settings):
     """Acts on training, on the update or on aggregation. Its fields are its options."""
 
+    display_name: ClassVar[str] = ""
+    """A built-in one's name in prose."""
+    changes_update: ClassVar[bool] = True
+    """Whether what the server reads differs from the updates of plain training, or their mean."""
+    hides_updates: ClassVar[bool] = False
+    """Whether uploads are masked or encrypted."""
+
     def check(self, config: PublicConfig) -> None:
         """Raise `InputError` if the defense cannot work with these settings."""
 
@@ -63,6 +70,7 @@ class LocalTrainer(Defense):
 class Freezer(Defense):
     """Keeps parameters out of training, and so out of the update."""
 
+    changes_update = False
     frozen: ClassVar[tuple[str, ...]]
     """Entries to add to `clients.frozen`."""
 
@@ -71,7 +79,7 @@ class UpdateTransform(Defense):
     """Changes Δθ after training and before it is sent. Define either of the two methods."""
 
     def transform(self, update: Arrays, generator: np.random.Generator) -> Arrays:
-        """Return the update to send. `generator` is private, and new each round."""
+        """Return the update to send. `generator` follows from the seed, so it is no secret."""
         raise NotImplementedError
 
     def transform_round(self, update: Arrays, context: ClientRound) -> Arrays:
@@ -85,6 +93,8 @@ class UpdateTransform(Defense):
 
 class WeightCheck(Defense):
     """Lets a client look at the weights that it is sent, before it trains on them."""
+
+    changes_update = False
 
     @abstractmethod
     def objection(self, weights: Arrays) -> str | None:

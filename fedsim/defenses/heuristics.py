@@ -6,10 +6,13 @@ from pydantic import Field, PositiveFloat
 
 from fedsim.core.update import Arrays
 from fedsim.defenses.base import Compression, Freezer, UpdateTransform
+from fedsim.defenses.dp.options import NoiseSource
 
 
 class TopK(UpdateTransform):
     """Send only each parameter's largest entries. No guarantee."""
+
+    display_name = "Top-k pruning"
 
     keep: float = Field(0.1, gt=0, le=1)
     """The share of entries to keep."""
@@ -30,6 +33,8 @@ class TopK(UpdateTransform):
 class Quantize(UpdateTransform):
     """Round each parameter's entries to a few evenly spaced levels. No guarantee."""
 
+    display_name = "Quantization"
+
     bits: int = Field(8, ge=1, le=24)
     """Bits for each entry. One keeps only the sign."""
 
@@ -46,15 +51,18 @@ class Quantize(UpdateTransform):
         return np.rint(array / step) * step if step else array
 
 
-class GaussianNoise(UpdateTransform):
+class GaussianNoise(NoiseSource, UpdateTransform):
     """Add noise without clipping. No guarantee, since nothing bounds a record's effect."""
+
+    display_name = "Unclipped noise"
 
     std: PositiveFloat = 1e-4
     """The noise's standard deviation in each entry of Δθ."""
 
     def transform(self, update: Arrays, generator: np.random.Generator) -> Arrays:
+        draws = self.randomness(int.from_bytes(generator.bytes(32)))
         return {
-            name: array + self.std * generator.standard_normal(array.shape, dtype=np.float32)
+            name: array + self.std * draws.normal(array.size).reshape(array.shape)
             for name, array in update.items()
         }
 
@@ -62,4 +70,5 @@ class GaussianNoise(UpdateTransform):
 class FrozenEmbeddings(Freezer):
     """Leave the embeddings untrained, so that their rows show no tokens. No guarantee."""
 
+    display_name = "Frozen embeddings"
     frozen = ("embeddings",)

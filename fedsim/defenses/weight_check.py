@@ -11,6 +11,8 @@ from fedsim.defenses.base import WeightCheck
 class PlausibleWeights(WeightCheck):
     """Refuse weights that look built by hand. No guarantee: a server can disguise them."""
 
+    display_name = "Weight check"
+
     largest: PositiveFloat = 1000
     """The largest size of any weight."""
     zeros: float = Field(0.5, gt=0, le=1)

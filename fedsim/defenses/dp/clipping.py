@@ -1,5 +1,6 @@
 """The sum of per-example gradients, each clipped."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
+from fedsim.core.errors import describe
 from fedsim.core.seeds import derive_seed
 from fedsim.models.model import Example, Model
 from fedsim.models.per_sample_gradients import PerSampleGradients, per_sample_gradients
 
+_log = logging.getLogger("fedsim")
 _EXAMPLES_AT_ONCE = 32
+_OVERFLOW = 1e30  # times the clip; float32 still holds the inverse with all its digits
 # Tested against a loop. In other types a layer may scale its rows, or mix a batch's examples.
 _FACTORED = {
     "gpt2",
@@ -34,6 +38,7 @@ def clipped_gradient_sum(
     *,
     clip: float,
     dropout_key: int = 0,
+    untrusted: bool = False,
 ) -> list[Tensor]:
     """Return Σ g · min(1, clip / ‖g‖), with g the gradient of one example's mean loss.
 
@@ -42,17 +47,25 @@ def clipped_gradient_sum(
     In a padded batch, an example's dropout masks depend on its row and on the longest example, so
     removing one would change all the others' gradients. So does rounding in bfloat16. There, and in
     an untested type of model, each example runs alone, seeded from `dropout_key` and its content.
+
+    So it does in an `untrusted` model, which may be built to mix examples, or to fail on those
+    that hold some word. An example that fails there adds nothing.
     """
     totals = {p: torch.zeros_like(p, dtype=torch.float32) for p in parameters}
     network = model.network
     factored = network.config.model_type in _FACTORED and network.dtype == torch.float32
-    if not factored or (network.training and model.has_dropout):
+    if untrusted or not factored or (network.training and model.has_dropout):
         copies: Counter[Example] = Counter()
-        for example in batch:
+        for example in (example for example in batch if example.ids):
             copies[example] += 1
             seed = derive_seed(dropout_key, repr((example.ids, example.label)), copies[example])
             torch.manual_seed(seed % 2**63)
-            _add_alone(model, totals, example, clip)
+            try:
+                _add_alone(model, totals, example, clip)
+            except Exception as error:
+                if not untrusted:
+                    raise
+                _log.warning("The model failed on a record, which is left out: %s", describe(error))
         return list(totals.values())
     ordered = sorted(batch, key=lambda example: len(example.ids))  # less padding
     for start in range(0, len(batch), _EXAMPLES_AT_ONCE):
@@ -66,7 +79,7 @@ def _add_alone(
     loss, count = model.losses([example])
     parts = torch.autograd.grad(loss / count.clamp(min=1), list(totals), materialize_grads=True)
     norm = math.hypot(*(float(vector_norm(part.cpu(), dtype=torch.float64)) for part in parts))
-    if 0 < norm < math.inf:  # an example that overflows gets no weight, or it would show in the sum
+    if 0 < norm < _OVERFLOW * clip:  # an overflow gets no weight, or it would show in the sum
         for total, part in zip(totals.values(), parts, strict=True):
             total.add_(part.float(), alpha=min(1, clip / norm))
 
@@ -78,8 +91,13 @@ def _add_together(
         losses, counts = model.losses(batch)
         return losses / counts.clamp(min=1)
 
-    _, gradients = per_sample_gradients(model.network, list(totals), mean_losses)
-    add_clipped(totals, gradients, clip)
+    losses, gradients = per_sample_gradients(model.network, list(totals), mean_losses)
+    if losses.isfinite().all():
+        add_clipped(totals, gradients, clip)
+        return
+    # An overflow at a position that only one example reaches is also in the others' padding.
+    for example in batch:
+        _add_alone(model, totals, example, clip)
 
 
 def add_clipped(

@@ -8,12 +8,12 @@ accountant.
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from fedsim.core.client_log import Trained
 from fedsim.core.config.schema import ClientsConfig, PublicConfig
 from fedsim.core.errors import RunError
-from fedsim.core.privacy import DpEvent, Protection
+from fedsim.core.privacy import DpEvent, Guarantee, Protection
 from fedsim.core.seeds import derive_seed
 from fedsim.defenses.base import LocalTrainer
 from fedsim.defenses.dp.accounting import guarantee
@@ -27,7 +27,9 @@ _NOISE_AT_ONCE = 1 << 18  # values; small enough to stay in the cache
 class DpSgd(NoiseSettings, LocalTrainer):
     """Train with differential privacy for each record, accounted over all of a client's rounds."""
 
-    clip: PositiveFloat = 1.0
+    display_name = "DP-SGD"
+
+    clip: float = Field(1.0, ge=1e-10, le=1e10)  # or float32 would not hold the noise
     """The largest L2 norm of one record's gradient."""
 
     def check_client(self, config: PublicConfig, *, records: int) -> None:
@@ -38,11 +40,16 @@ class DpSgd(NoiseSettings, LocalTrainer):
             f"All of a client's updates together are (ε, {self.delta:g})-differentially private "
             "for adding or removing one of its records, against the server and everyone else. "
             "The client's number of records is taken as public. A secret that is repeated in "
-            f"several records is protected less. {self.noise_caveat}"
+            "several records is protected less."
         )
 
     def protection(self, config: PublicConfig) -> Protection:
         return self.protects("record")
+
+    def own_guarantee(self, config: PublicConfig, *, records: int) -> Guarantee:
+        charge = self.charge(config.clients, rounds=config.rounds, records=records)
+        steps = charge.steps * config.rounds
+        return self.spend(charge.noise_multiplier, rate=charge.sample_rate, steps=steps)
 
     def train(self, job: Job) -> Trained:
         records = len(job.examples)
@@ -59,7 +66,12 @@ class DpSgd(NoiseSettings, LocalTrainer):
             # As secret as the noise, and from a stream of its own.
             key = self.randomness(derive_seed(job.seed, "dp_sgd dropout", step)).key()
             sums = clipped_gradient_sum(
-                job.model, parameters, examples, clip=self.clip, dropout_key=key
+                job.model,
+                parameters,
+                examples,
+                clip=self.clip,
+                dropout_key=key,
+                untrusted=job.untrusted,
             )
             for parameter, total in zip(parameters, sums, strict=True):
                 for part in total.view(-1).split(_NOISE_AT_ONCE):

@@ -6,15 +6,16 @@ point, where theirs is exact.
 """
 
 import math
-import os
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.core.seeds import new_secret
 from fedsim.defenses.secagg.primitives import Keystream
 
 _CHUNK = 1 << 18
+_NORMALS_AT_ONCE = 1 << 13  # few enough that their arrays stay in the cache
 
 
 class Randomness(Protocol):
@@ -50,22 +51,27 @@ class Cryptographic:
     """Unpredictable draws: AES-256 in counter mode, keyed by the operating system."""
 
     def __init__(self) -> None:
-        self._stream = Keystream(os.urandom(32))
+        self._stream = Keystream(new_secret())
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         bits = self._stream.words(2 * count).view(np.uint64) >> np.uint64(12)
         return (bits + 0.5) * 2.0**-52
 
     def normal(self, count: int) -> NDArray[np.float32]:
-        from scipy.special import ndtri  # a client's masking stages need not wait for it
+        """Return standard normal values, each half the sum of four Box–Muller draws.
 
-        values = np.empty(count, np.float32)
-        for start in range(0, count, _CHUNK):
-            part = values[start : start + _CHUNK]
-            # One draw reaches only some floats, which can give it away. Like Opacus's secure
-            # mode, add four.
-            part[:] = ndtri(self.uniform(4 * len(part))).reshape(4, -1).sum(0) / 2
-        return values
+        One draw reaches only some floats, which can give it away, and ends at 6.8 deviations.
+        Opacus's secure mode adds four for the first reason, and that also lengthens the tails.
+        """
+        values = np.empty(count + count % 2, np.float32)
+        for start in range(0, count, _NORMALS_AT_ONCE):
+            part = values[start : start + _NORMALS_AT_ONCE].reshape(2, -1)
+            words = self._stream.words(4 * part.size).reshape(2, 4, -1)
+            uniform, turn = (words.astype(np.float32) + 0.5) * 2.0**-32
+            half_radius, angle = np.sqrt(-0.5 * np.log(uniform)), 2 * math.pi * turn
+            part[0] = (half_radius * np.cos(angle)).sum(0)
+            part[1] = (half_radius * np.sin(angle)).sum(0)
+        return values[:count]
 
     def key(self) -> int:
         return int.from_bytes(self._stream.words(8).tobytes())

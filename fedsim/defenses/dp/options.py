@@ -4,14 +4,25 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from fedsim.core.config.schema import Settings
-from fedsim.core.privacy import DpEvent, Guarantee, Protection
+from fedsim.core.config.schema import PublicConfig, Settings
+from fedsim.core.privacy import DpEvent, Guarantee, Protection, Unit
 from fedsim.defenses.dp.noise import Cryptographic, Randomness, Seeded
 
 _DEFAULT_EPSILON = 8.0
 
 
-class NoiseSettings(Settings):
+class NoiseSource(Settings):
+    """The option of every defense that adds noise."""
+
+    noise: Literal["seeded", "cryptographic"] = "cryptographic"
+    """`cryptographic` is secret. `seeded` repeats with the seed, and so protects nothing."""
+
+    def randomness(self, seed: int) -> Randomness:
+        """Return the source of draws. A cryptographic one ignores `seed`."""
+        return Cryptographic() if self.noise == "cryptographic" else Seeded(seed)
+
+
+class NoiseSettings(NoiseSource):
     """The options that every differentially private defense has."""
 
     epsilon: PositiveFloat | None = None
@@ -20,8 +31,6 @@ class NoiseSettings(Settings):
     """The noise's standard deviation over `clip`, in place of `epsilon`."""
     delta: float = Field(1e-5, gt=0, lt=1)
     """The δ at which ε is given."""
-    noise: Literal["seeded", "cryptographic"] = "seeded"
-    """`seeded` repeats with the seed; `cryptographic` is unpredictable."""
 
     @model_validator(mode="after")
     def _one_level(self) -> Self:
@@ -34,28 +43,19 @@ class NoiseSettings(Settings):
         """The ε that must not be passed, unless the noise is given instead."""
         return None if self.noise_multiplier else self.epsilon or _DEFAULT_EPSILON
 
-    @property
-    def noise_caveat(self) -> str:
-        """What the guarantee assumes of the randomness."""
-        if self.noise == "cryptographic":
-            return "Its random draws come from a cryptographic generator."
-        return (
-            "Its random draws are seeded, so ε holds only against someone who cannot guess the "
-            "seed. Real use needs noise: cryptographic."
-        )
-
-    def protects(
-        self, unit: Literal["record", "client"], *, against_server: bool = True
-    ) -> Protection:
+    def protects(self, unit: Unit, *, against_server: bool = True) -> Protection:
         """Return the protection that this noise gives."""
-        seeded = self.noise != "cryptographic"
         return Protection(
             unit=unit,
             against_server=against_server,
-            seeded=seeded,
+            seeded=self.noise == "seeded",
             budget=self.budget,
             delta=self.delta,
         )
+
+    def own_guarantee(self, config: PublicConfig, *, records: int) -> Guarantee | None:
+        """Return what a client's own noise gives it in the whole run, whatever the server does."""
+        return None
 
     def multiplier(self, *, rate: float, steps: int, discrete: bool = False) -> float:
         """Return the noise multiplier for a whole run of this many steps."""
@@ -71,7 +71,3 @@ class NoiseSettings(Settings):
 
         charge = DpEvent(sample_rate=rate, noise_multiplier=noise, steps=steps)
         return guarantee([charge], delta=self.delta, discrete=discrete)
-
-    def randomness(self, seed: int) -> Randomness:
-        """Return the source of draws. A cryptographic one ignores `seed`."""
-        return Cryptographic() if self.noise == "cryptographic" else Seeded(seed)

@@ -8,12 +8,12 @@ from cryptography.exceptions import InvalidTag
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedsim.core.seeds import new_secret
 from fedsim.defenses.secagg import shamir
 from fedsim.defenses.secagg.primitives import (
     Mask,
     agree,
     apply_masks,
-    new_secret,
     public_key,
     seal,
     unseal,
@@ -31,13 +31,13 @@ class PublicKeys(NamedTuple):
     mask: bytes
 
 
-def pair_mask(secret: bytes, peer_key: bytes, *, own: int, peer: int, model: str) -> Mask:
+def pair_mask(secret: bytes, peer_key: bytes, *, own: int, peer: int, binding: str) -> Mask:
     """Return client `own`'s half of the mask that it shares with `peer`.
 
-    The halves cancel only if both name the same `model`, which defeats a server that sends
-    clients different weights (Pasquini, Francati and Ateniese, 2022).
+    The halves cancel only if both have the same `binding`, a hash of what they were sent. That
+    defeats a server that sends clients different weights (Pasquini, Francati and Ateniese, 2022).
     """
-    return Mask(agree(secret, peer_key, purpose=f"mask {model}"), subtract=own > peer)
+    return Mask(agree(secret, peer_key, purpose=f"mask {binding}"), subtract=own > peer)
 
 
 class Participant(BaseModel):
@@ -85,9 +85,9 @@ class Participant(BaseModel):
         }
 
     def mask(
-        self, vector: NDArray[np.uint32], inbox: Mapping[int, bytes], *, model: str = ""
+        self, vector: NDArray[np.uint32], inbox: Mapping[int, bytes], *, binding: str = ""
     ) -> None:
-        """Stage 3: given the peers' sealed shares and the weights' hash, mask `vector` in place."""
+        """Stage 3: given the peers' sealed shares and the binding, mask `vector` in place."""
         self._enter(3)
         if not inbox.keys() <= self.roster.keys() - {self.client}:
             raise Refused("shares came from outside the roster")
@@ -99,7 +99,9 @@ class Participant(BaseModel):
             except (InvalidTag, ValueError):
                 raise Refused(f"the shares from client {peer} were tampered with") from None
             key = self.roster[peer].mask
-            masks.append(pair_mask(self.mask_secret, key, own=self.client, peer=peer, model=model))
+            masks.append(
+                pair_mask(self.mask_secret, key, own=self.client, peer=peer, binding=binding)
+            )
         apply_masks(vector, masks)
 
     def unmask(self, survivors: Collection[int]) -> dict[int, bytes]:

@@ -16,11 +16,6 @@ _NONCE = 12
 _CHUNK = 1 << 15  # words; small enough to stay in the cache
 
 
-def new_secret() -> bytes:
-    """Return 32 bytes from the operating system, usable as a mask seed or a private key."""
-    return os.urandom(32)
-
-
 def public_key(secret: bytes) -> bytes:
     """Return the X25519 public key of `secret`."""
     return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()

@@ -19,7 +19,7 @@ def remove_masks(
     revealed: Mapping[int, Mapping[int, bytes]],
     threshold: int,
     neighbors: Mapping[int, Collection[int]],
-    model: str = "",
+    binding: str = "",
 ) -> None:
     """Turn the sum of the masked uploads into the sum of the updates, in place.
 
@@ -30,7 +30,7 @@ def remove_masks(
         revealed: The answers to stage 4, by the client that gave them.
         threshold: The shares that rebuild a secret.
         neighbors: With whom each client masked.
-        model: The hash of the weights, if the masks are bound to it.
+        binding: What the masks were bound to.
     """
     held: dict[int, dict[int, bytes]] = defaultdict(dict)
     for holder, shares in revealed.items():
@@ -50,7 +50,7 @@ def remove_masks(
             raise ValueError(f"the shares do not rebuild client {client}'s key")
         # Add the halves that the dropout never sent.
         masks += (
-            pair_mask(secret, sharers[peer].mask, own=client, peer=peer, model=model)
+            pair_mask(secret, sharers[peer].mask, own=client, peer=peer, binding=binding)
             for peer in alive.intersection(neighbors[client])
         )
     apply_masks(total, masks)

@@ -49,9 +49,11 @@ def train(model, batch, defense, *, history=(), seed=0, **settings):
     ],
     ids=str,
 )
-def test_clipped_sum_equals_a_loop_over_examples(options, frozen, texts, monkeypatch):
+def test_clipped_sum_equals_a_loop_over_examples(
+    options, frozen, narrow_folder, texts, monkeypatch
+):
     monkeypatch.setattr(clipping, "_EXAMPLES_AT_ONCE", 4)  # more than one pass
-    model = load_model(**options)
+    model = load_model(str(narrow_folder), **options)
     trainable = model.trainable(frozen)
     for name, parameter in model.network.named_parameters():
         parameter.requires_grad_(name in trainable)
@@ -64,14 +66,24 @@ def test_clipped_sum_equals_a_loop_over_examples(options, frozen, texts, monkeyp
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
-def test_record_that_overflows_adds_nothing(texts):
-    model = load_model(tied=False)
+def test_record_that_overflows_adds_nothing(narrow_folder, texts):
+    model = load_model(str(narrow_folder), tied=False)
     batch = examples(model, texts[:3])
     poisoned = next(t for t in batch[2].ids if t not in (0, *batch[0].ids, *batch[1].ids))
     parameters = list(model.network.parameters())
     expected = clipping.clipped_gradient_sum(model, parameters, batch[:2], clip=1)
     model.parameter(model.adapter.embedding)[poisoned] = torch.inf
     actual = clipping.clipped_gradient_sum(model, parameters, batch, clip=1)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
+
+
+def test_record_that_overflows_takes_no_other_with_it_through_their_padding(narrow):
+    model = clone(narrow)
+    short, long = [Example((5, 6, 7)), Example((8, 9))], Example(tuple(range(1, 12)))
+    model.parameter(model.adapter.positions)[10] = 1e38
+    parameters = list(model.network.parameters())
+    expected = clipping.clipped_gradient_sum(model, parameters, short, clip=1)
+    actual = clipping.clipped_gradient_sum(model, parameters, [*short, long], clip=1)
     torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
 
 
@@ -83,15 +95,15 @@ def test_update_carries_the_noise_that_was_charged(noise, tiny, texts):
     assert (result.charge.sample_rate, result.charge.noise_multiplier) == (0.2, 3)
 
 
-def test_empty_batch_still_adds_noise_and_is_charged(tiny, texts):
-    defense, batch = DpSgd(noise_multiplier=1), examples(tiny, texts)
-    outcomes = (train(tiny, batch, defense, seed=seed, batch_size=1) for seed in range(30))
+def test_empty_batch_still_adds_noise_and_is_charged(narrow, texts):
+    defense, batch = DpSgd(noise_multiplier=1), examples(narrow, texts)
+    outcomes = (train(narrow, batch, defense, seed=seed, batch_size=1) for seed in range(30))
     update, result = next(outcome for outcome in outcomes if not outcome[1].used)
     assert update.std() == pytest.approx(0.03, rel=0.01)
     assert result.guarantee.epsilon > 0
 
 
-def test_batches_are_poisson_samples(tiny, texts, monkeypatch):
+def test_batches_are_poisson_samples(narrow, texts, monkeypatch):
     batches = []
 
     def record(model, parameters, batch, **_):
@@ -99,10 +111,14 @@ def test_batches_are_poisson_samples(tiny, texts, monkeypatch):
         return [torch.zeros_like(parameter) for parameter in parameters]
 
     monkeypatch.setattr("fedsim.defenses.dp.dp_sgd.clipped_gradient_sum", record)
-    model = clone(tiny)
+    model = clone(narrow)
     model.network.requires_grad_(False).transformer.ln_f.requires_grad_(True)
     train(
-        model, examples(tiny, texts[:49]), DpSgd(noise_multiplier=1), batch_size=7, local_steps=2000
+        model,
+        examples(narrow, texts[:49]),
+        DpSgd(noise_multiplier=1),
+        batch_size=7,
+        local_steps=2000,
     )
     sizes = np.array([len(batch) for batch in batches])
     assert (sizes.mean(), sizes.var()) == (pytest.approx(7, abs=0.2), pytest.approx(6, abs=0.6))
@@ -121,10 +137,10 @@ def test_rounds_compose_draw_new_noise_and_stop_at_the_budget(tiny, texts):
         train(tiny, batch, defense, history=history)
 
 
-def test_only_seeded_noise_repeats(tiny, texts):
+def test_only_seeded_noise_repeats(narrow, texts):
     def twice(noise):
         defense = DpSgd(noise_multiplier=1, noise=noise)
-        return [train(tiny, examples(tiny, texts[:2]), defense)[0] for _ in range(2)]
+        return [train(narrow, examples(narrow, texts[:2]), defense)[0] for _ in range(2)]
 
     assert np.array_equal(*twice("seeded"))
     assert not np.array_equal(*twice("cryptographic"))
@@ -139,8 +155,17 @@ def test_cryptographic_draws_have_the_right_distributions():
     assert kstest(Cryptographic().uniform(300_000), "uniform").pvalue > 1e-9
 
 
-def test_with_dropout_removing_a_record_moves_the_sum_by_at_most_the_clip(texts):
-    model = load_model(dropout=0.1)
+def test_cryptographic_normals_are_independent_and_have_full_tails():
+    values = Cryptographic().normal(2_000_001)
+    assert (values.shape, values.dtype) == ((2_000_001,), np.float32)
+    assert np.mean(np.abs(values) > 3) == pytest.approx(0.0027, rel=0.1)
+    cosines, sines = values[: 200 << 13].reshape(200, 2, -1).swapaxes(0, 1).reshape(2, -1)
+    for power in (1, 2):  # the two halves of a Box-Muller pair share their radius
+        assert abs(np.corrcoef(cosines**power, sines**power)[0, 1]) < 0.01
+
+
+def test_with_dropout_removing_a_record_moves_the_sum_by_at_most_the_clip(narrow_folder, texts):
+    model = load_model(str(narrow_folder), dropout=0.1)
     parameters = [p for name, p in model.network.train().named_parameters() if ".h.1." in name]
     batch = [Example(model.encode(text)) for text in [*texts[:4], texts[0]]]
 
@@ -155,16 +180,16 @@ def test_with_dropout_removing_a_record_moves_the_sum_by_at_most_the_clip(texts)
 
 
 @pytest.mark.parametrize(("noise", "keys"), [("seeded", 1), ("cryptographic", 2)])
-def test_dropout_is_as_secret_as_the_noise(noise, keys, tiny, texts, monkeypatch):
+def test_dropout_is_as_secret_as_the_noise(noise, keys, narrow, texts, monkeypatch):
     seen = set()
 
-    def note(model, parameters, batch, *, clip, dropout_key):
+    def note(model, parameters, batch, *, dropout_key, **_):
         seen.add(dropout_key)
         return [torch.zeros_like(parameter) for parameter in parameters]
 
     monkeypatch.setattr("fedsim.defenses.dp.dp_sgd.clipped_gradient_sum", note)
-    (model := clone(tiny)).network.requires_grad_(False).transformer.ln_f.requires_grad_(True)
+    (model := clone(narrow)).network.requires_grad_(False).transformer.ln_f.requires_grad_(True)
     for _ in range(2):
-        job = Job(model, examples(tiny, texts), ClientsConfig(), rounds=1, seed=0)
+        job = Job(model, examples(narrow, texts), ClientsConfig(), rounds=1, seed=0)
         DpSgd(noise_multiplier=1, noise=noise).train(job)
     assert len(seen) == keys
