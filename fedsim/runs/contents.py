@@ -1,6 +1,7 @@
 """Whether a run folder is still whole. A missing file must not read as "nothing leaked"."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -9,27 +10,39 @@ from fedsim.core.io import damaged, read_json, write_text
 from fedsim.runs.private_files import PrivateFiles
 from fedsim.runs.server_files import ServerFiles
 
-_NAME = "contents.json"
+_NAME, _PRIVATE_NAME = "contents.json", "private/contents.json"
 _SIZES = TypeAdapter(dict[str, int])
 # What a report reads. Weights and keys are left out, since users delete them to share a run.
-_RESULTS = (
+_SHARED = (
     *("scores.jsonl", "results.json", "metrics.json"),
     *("server/*.json", "server/*.jsonl", "server/guesses/*.jsonl"),
-    *("private/*.json", "private/exposure/*.json", "private/client-*/*.json"),
 )
+_PRIVATE = ("private/*.json", "private/exposure/*.json", "private/client-*/*.json")
 
 
 def write_contents(run: Path) -> None:
-    """List the files that hold a run's results, with their sizes."""
-    paths = sorted(path for pattern in _RESULTS for path in run.glob(pattern))
-    sizes = {path.relative_to(run).as_posix(): path.stat().st_size for path in paths}
+    """List the files that hold a run's results, with their sizes.
+
+    `private/` has a list of its own, since the size of a client's log tells that of its batch.
+    """
+    sizes = _sizes(run, _SHARED)
+    if (run / "private").exists():
+        write_text(run / _PRIVATE_NAME, json.dumps(_sizes(run, _PRIVATE), indent=0))
+        sizes[_PRIVATE_NAME] = 0
     write_text(run / _NAME, json.dumps(sizes, indent=0))
+
+
+def _sizes(run: Path, patterns: Iterable[str]) -> dict[str, int]:
+    paths = {path for pattern in patterns for path in run.glob(pattern)} - {run / _PRIVATE_NAME}
+    return {path.relative_to(run).as_posix(): path.stat().st_size for path in sorted(paths)}
 
 
 def check_contents(run: Path) -> None:
     """Raise `InputError` for a listed file that is gone or shorter. `private/` may go, whole."""
-    shared = not (run / "private").exists()
-    for name, size in read_json(run / _NAME, _SIZES.validate_json).items():
+    sizes, shared = read_json(run / _NAME, _SIZES.validate_json), not (run / "private").exists()
+    if _PRIVATE_NAME in sizes and not shared:
+        sizes |= read_json(run / _PRIVATE_NAME, _SIZES.validate_json)
+    for name, size in sizes.items():
         if shared and name.startswith("private/"):
             continue
         if not (run / name).is_file():

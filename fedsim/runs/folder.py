@@ -3,28 +3,30 @@
 import html
 import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Literal, Self, TypeAlias
 
 from safetensors import SafetensorError
 
 from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
+from fedsim.core.ground_truth import ExampleRow
 from fedsim.core.io import read_json, read_lines, write_text
 from fedsim.core.results import Target
+from fedsim.core.run_result import Result
 from fedsim.runs.checkpoint import Checkpoints
 from fedsim.runs.contents import check_contents, check_format_1, write_contents
 from fedsim.runs.private_files import PrivateFiles
 from fedsim.runs.server_files import ServerFiles
 
 Status: TypeAlias = Literal["running", "completed", "failed"]
-RunKind: TypeAlias = Literal["federated", "icl", "probe", "chat", "diffusion"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PACKAGES = ("fedsim", "flwr", "torch", "transformers", "opacus", "numpy", "cryptography")
 
 
@@ -57,15 +59,16 @@ class _Versioned(Frozen):
 class Manifest(_Versioned):
     """What a run was made with, and how it ended."""
 
-    kind: RunKind = "federated"
+    kind: str = "federated"
     status: Status
     error: str = ""
     started: str
     versions: dict[str, str]
-    data_sha256: str
+    data_sha256: str | None = None  # from format 3 in private/, as it confirms a guessed record
     initial_model_sha256: str
     final_model_sha256: str | None = None
     base_model_sha256: str | None = None  # under LoRA, of the weights that are not stored
+    adversary_has_records: bool = False  # it must outlast private/, and not reach the server
 
 
 class Run:
@@ -108,9 +111,7 @@ class Run:
         return f'<iframe title="Report" sandbox srcdoc="{page}" style="{style}"></iframe>'
 
     @classmethod
-    def create(
-        cls, path: Path, *, data_sha256: str, model_sha256: str, kind: RunKind = "federated"
-    ) -> Self:
+    def create(cls, path: Path, *, model_sha256: str, kind: str = "federated") -> Self:
         """Start a run in a folder that the caller has claimed."""
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -118,7 +119,6 @@ class Run:
             status="running",
             started=datetime.now().astimezone().isoformat(timespec="seconds"),
             versions={"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
-            data_sha256=data_sha256,
             initial_model_sha256=model_sha256,
         )
         write_text(path / "manifest.json", manifest.model_dump_json(indent=2))
@@ -134,10 +134,22 @@ class Run:
         """Every figure so far."""
         return read_lines(self._scores, Score.model_validate_json)
 
-    def round_scores(self, server_round: int) -> list[Score]:
-        """Return one round's figures, without parsing the others."""
-        start = b'{"round":%d,' % server_round
-        return read_lines(self._scores, Score.model_validate_json, prefix=start)
+    @property
+    def result(self) -> Result:
+        """Whether a federated run leaked, is bounded or is unknown, as `--json` prints it."""
+        # By name, as plug-ins are: the evaluation builds on this module, and loads torch.
+        return resolve_name("fedsim.evaluation.report.result:result_of")(self.require("federated"))
+
+    def candidates(self) -> tuple[ExampleRow, ...]:
+        """Return the records to test for membership, unlabelled. They go with `private/`."""
+        if data := self.private.data():
+            return tuple((each.ids, each.label, each.loss_from) for each in data.candidates)
+        return self.server.granted().candidates
+
+    def round_scores(self, *rounds: int) -> list[Score]:
+        """Return some rounds' figures, without parsing the others."""
+        starts = tuple(b'{"round":%d,' % number for number in rounds)
+        return read_lines(self._scores, Score.model_validate_json, prefix=starts)
 
     def add_scores(self, scores: Iterable[Score]) -> None:
         """Append to `scores.jsonl`, in place."""
@@ -153,15 +165,15 @@ class Run:
         """Write `scores.jsonl` anew."""
         write_text(self._scores, _lines(scores))
 
-    def require(self, kind: RunKind) -> Self:
+    def require(self, kind: str) -> Self:
         """Return the run if it is of that kind, or raise `InputError`."""
         if (found := self.manifest.kind) != kind:
             raise InputError(f"{self.path}: this run's kind is {found}. Give one that is {kind}.")
         return self
 
-    def note_base(self, sha256: str) -> None:
-        """Record the hash of LoRA's base weights, which the folder does not hold."""
-        manifest = self.manifest.model_copy(update={"base_model_sha256": sha256})
+    def note(self, **fields: object) -> None:
+        """Change some of the manifest's fields."""
+        manifest = self.manifest.model_copy(update=fields)
         write_text(self.path / "manifest.json", manifest.model_dump_json(indent=2))
 
     def require_whole(self) -> None:
@@ -174,24 +186,11 @@ class Run:
         elif manifest.status == "completed" and manifest.kind == "federated":
             check_format_1(self.server, self.private, {(s.round, s.attack) for s in self.scores})
 
-    def require_unchanged(self, changed_keys: Iterable[str], hashes: Mapping[str, str]) -> None:
-        """Refuse to resume if a setting has changed, or the hash of the `data` or the `model`."""
-        manifest = self.manifest
-        earlier = {"data": manifest.data_sha256, "model": manifest.initial_model_sha256}
-        changed = list(changed_keys) or [f"the {k}" for k in hashes if hashes[k] != earlier[k]]
-        if changed:
-            raise InputError(
-                f"{self.path}: cannot resume, because {', '.join(changed)} changed. "
-                "Put that back, or start a new run."
-            )
-
-    def mark(self, status: Status, *, model_sha256: str | None = None, error: str = "") -> None:
+    def mark(self, status: Status, *, error: str = "") -> None:
         """Change the manifest's status."""
         if status != "running":
             write_contents(self.path)
-        changes = {"status": status, "error": error, "final_model_sha256": model_sha256}
-        manifest = self.manifest.model_copy(update=changes)
-        write_text(self.path / "manifest.json", manifest.model_dump_json(indent=2))
+        self.note(status=status, error=error)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

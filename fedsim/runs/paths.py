@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedsim.core.errors import InputError
+from fedsim.core.io import make_private_folder
 
 _log = logging.getLogger("fedsim")
 _RUNS = Path("runs")
@@ -33,14 +34,14 @@ def latest_path(name: str) -> Path:
 
 @contextmanager
 def claimed(path: Path, *, resume: bool, marker: str = "manifest.json") -> Iterator[None]:
-    """Hold a folder for one run. The lock ends with the process, however that ends."""
+    """Hold a private folder for one run. The lock ends with the process, however that ends."""
     if not (resume and (path / marker).exists()):
         require_unused(path)
         if resume:
             _log.warning("There is no run to resume in %s, so it starts afresh.", path)
     lock = FileLock(path / _LOCK, timeout=0)
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path)
         lock.acquire()
     except Timeout:
         raise InputError(

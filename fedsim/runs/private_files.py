@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fedsim.core.client_log import FAILED, ClientLog
 from fedsim.core.config.schema import Config
 from fedsim.core.frozen import Frozen
 from fedsim.core.ground_truth import Canary, Candidate, GroundTruth
-from fedsim.core.io import read_json, write_text
+from fedsim.core.io import T, read_json, write_text
+from fedsim.core.seeds import new_secret
 from fedsim.core.template import Template
 
 
@@ -30,16 +31,16 @@ class DataSummary(Frozen):
         cut: Records shortened to `data.max_tokens`.
         held_out: Records that no client had. A guess that knows nothing is drawn from them.
         spare: Clients' records, which fill that guess up if a batch outnumbers the held-out ones.
-        majority: For a classifier, the held-out accuracy of always naming the commonest class.
         candidates: The records tested for membership, in the order that attacks get them.
         duplicates: Records that could not be candidates, as another repeats or continues them.
         canaries: The secrets, planted or not.
         empty: Rows of the source that had no text.
         notes: What its reader decided for the user.
         template: Under instruction tuning, the text around each prompt and response.
-        template_tokens: Its tokens, which every record has.
+        template_tokens: The tokens that every record has: the template's, or a start and an end.
         secrets: Under a template, the secrets that records hold.
         adversaries: Who is malicious.
+        planted: The tokens of each sentence of `data.plant`.
     """
 
     records: tuple[int, ...]
@@ -47,7 +48,6 @@ class DataSummary(Frozen):
     cut: int
     held_out: tuple[GroundTruth, ...]
     spare: tuple[GroundTruth, ...] = ()
-    majority: float | None = None
     candidates: tuple[Candidate, ...] = ()
     duplicates: int = 0
     canaries: tuple[Canary, ...] = ()
@@ -57,6 +57,7 @@ class DataSummary(Frozen):
     template_tokens: tuple[int, ...] = ()
     secrets: tuple[str, ...] = ()
     adversaries: tuple[Malicious, ...] = ()
+    planted: tuple[tuple[int, ...], ...] = ()
 
 
 class Reference(Frozen):
@@ -79,22 +80,25 @@ class PrivateFiles:
     def __init__(self, run: Path, *, clients: Sequence[Path] = ()) -> None:
         """`clients` gives the clients' folders, if they are elsewhere for now."""
         self.folder, self._clients = run / "private", clients
+        self.shadows = self.folder / "shadows"
 
-    def write(self, config: Config, data: DataSummary | None) -> None:
-        """Store the config, and the data summary if the clients' records are known here."""
-        write_text(self.folder / "config.json", config.model_dump_json(indent=2))
-        if data:
-            write_text(self.folder / "data.json", data.model_dump_json())
+    def write_data(self, data: DataSummary) -> None:
+        """Store the data summary."""
+        write_text(self.folder / "data.json", data.model_dump_json())
 
     def config(self) -> Config | None:
         """Return the full config, or None if it is gone or was never written."""
-        path = self.folder / "config.json"
-        return read_json(path, Config.model_validate_json) if path.exists() else None
+        return _read(self.folder / "config.json", Config.model_validate_json)
 
     def data(self) -> DataSummary | None:
         """Return the data summary, or None if the truth is not here."""
-        path = self.folder / "data.json"
-        return read_json(path, DataSummary.model_validate_json) if path.exists() else None
+        return _read(self.folder / "data.json", DataSummary.model_validate_json)
+
+    def first_data_hash(self, sha256: str) -> str:
+        """Return the hash of the data that the run began with. If it has none, that is `sha256`."""
+        if not (path := self.folder / "data.sha256").exists():
+            write_text(path, sha256)
+        return read_json(path, bytes.decode)
 
     def write_reference(self, reference: Reference) -> None:
         """Store the non-private figures. They are here because no ε covers them."""
@@ -102,8 +106,7 @@ class PrivateFiles:
 
     def reference(self) -> Reference | None:
         """Return the non-private figures, if there are any."""
-        path = self.folder / "reference.json"
-        return read_json(path, Reference.model_validate_json) if path.exists() else None
+        return _read(self.folder / "reference.json", Reference.model_validate_json)
 
     def write_without_adversaries(self, reference: Reference) -> None:
         """Store the figures of the same training with every client honest."""
@@ -111,32 +114,26 @@ class PrivateFiles:
 
     def without_adversaries(self) -> Reference | None:
         """Return those figures, if there are any."""
-        path = self.folder / "without_adversaries.json"
-        return read_json(path, Reference.model_validate_json) if path.exists() else None
+        return _read(self.folder / "without_adversaries.json", Reference.model_validate_json)
 
     def write_utility(self, server_round: int, utility: dict[str, float]) -> None:
         """Store the held-out figure after a round."""
-        write_text(self._utility(server_round), json.dumps(utility))
+        write_text(self._of_round("utility", server_round), json.dumps(utility))
 
     def utility(self, server_round: int) -> dict[str, float]:
         """Return the held-out figure after a round, or nothing if it is not here."""
-        path = self._utility(server_round)
-        return read_json(path, json.loads) if path.exists() else {}
-
-    def _utility(self, server_round: int) -> Path:
-        return self.folder / "utility" / f"round-{server_round:04}.json"
+        return _read(self._of_round("utility", server_round), json.loads) or {}
 
     def write_exposures(self, server_round: int, bits: Sequence[float]) -> None:
         """Store each canary's exposure after a round."""
-        write_text(self._exposures(server_round), json.dumps(list(bits)))
+        write_text(self._of_round("exposure", server_round), json.dumps(list(bits)))
 
     def exposures(self, server_round: int) -> list[float]:
         """Return each canary's exposure after a round, or nothing if it was not measured."""
-        path = self._exposures(server_round)
-        return read_json(path, json.loads) if path.exists() else []
+        return _read(self._of_round("exposure", server_round), json.loads) or []
 
-    def _exposures(self, server_round: int) -> Path:
-        return self.folder / "exposure" / f"round-{server_round:04}.json"
+    def _of_round(self, name: str, server_round: int) -> Path:
+        return self.folder / name / f"round-{server_round:04}.json"
 
     def client_folder(self, client: int) -> Path:
         """Return the only folder that a client needs to see."""
@@ -163,3 +160,14 @@ class PrivateFiles:
             return (match[1] or "") + next(errors, FAILED)
 
         return re.sub(rf"(Client (\d+): )?{FAILED}", own, message)
+
+
+def _read(path: Path, parse: Callable[[bytes], T]) -> T | None:
+    return read_json(path, parse) if path.exists() else None
+
+
+def secret_key(folder: Path) -> int:
+    """Return a run's or a sweep's own 256 random bits, which are kept for a resume."""
+    if not (path := folder / "private" / "key.txt").exists():
+        write_text(path, str(int.from_bytes(new_secret())))
+    return read_json(path, int)

@@ -68,7 +68,7 @@ class Granted(Frozen):
     """What the attacker is handed beyond its view, in an order that tells nothing.
 
     Attributes:
-        candidates: The token ids and class of each record to test for membership.
+        candidates: Up to format 2, the records to test for membership. `Run.candidates` has them.
         prefixes: The words before each canary's secret.
     """
 
@@ -92,10 +92,9 @@ class ServerFiles:
         self.architecture = self.folder / "architecture"
         self.events = self.folder / "events.jsonl"
         self.guesses = self.folder / "guesses"
-        self.shadows = self.folder / "shadows"
 
     def write_settings(
-        self, config: PublicConfig, claims: dict[str, str], protections: Sequence[Protection] = ()
+        self, config: PublicConfig, claims: dict[str, str], protections: Sequence[Protection]
     ) -> None:
         """Store the public config, and each defense's claim, so a report needs no plug-in."""
         write_text(self.folder / "config.json", config.model_dump_json(indent=2))
@@ -129,11 +128,11 @@ class ServerFiles:
         ]
 
     def write_granted(self, granted: Granted) -> None:
-        """Store the candidates and the prefixes."""
+        """Store the prefixes."""
         write_text(self.folder / "granted.json", granted.model_dump_json())
 
     def granted(self) -> Granted:
-        """Return the candidates and the prefixes, if the run has any."""
+        """Return the prefixes, if the run has any."""
         path = self.folder / "granted.json"
         return read_json(path, Granted.model_validate_json) if path.exists() else Granted()
 
@@ -145,15 +144,18 @@ class ServerFiles:
         """Return the finished rounds from `start` on."""
         return read_lines(self.events, RoundLog.model_validate_json, skip=start)
 
-    def write_findings(self, server_round: int, findings: Sequence[Finding]) -> None:
-        """Store the guesses about a round's updates."""
+    def write_findings(
+        self, server_round: int, findings: Sequence[Finding], about: str = "round"
+    ) -> None:
+        """Store the guesses about a `round`'s updates, or about its `model`."""
         if findings:
-            write_text(self._guesses(server_round), _lines(findings))
+            lines = (f"{finding.model_dump_json()}\n" for finding in findings)
+            write_text(self._guesses(server_round, about), "".join(lines))
 
     def findings(self, server_round: int) -> list[Finding]:
         """Return a round's guesses: those about its updates, then those about its model."""
         paths = self._guesses(server_round), self._guesses(server_round, "model")
-        return [f for path in paths for f in read_lines(path, Finding.model_validate_json)]
+        return [f for path in paths for f in read_lines(path, _finding)]
 
     def publish(self, server_round: int, weights: Arrays) -> None:
         """Leave a round's weights for the experimenter to evaluate and attack."""
@@ -166,8 +168,7 @@ class ServerFiles:
 
     def settle(self, server_round: int, findings: Sequence[Finding]) -> None:
         """Store any guesses about a published model, and free its weights."""
-        if findings:
-            write_text(self._guesses(server_round, "model"), _lines(findings))
+        self.write_findings(server_round, findings, "model")
         self._published(server_round).unlink()
 
     def keep(
@@ -247,9 +248,14 @@ class ServerFiles:
         return self.folder / "updates" / f"round-{server_round:04}"
 
 
-def _lines(findings: Sequence[Finding]) -> str:
-    return "".join(f"{finding.model_dump_json()}\n" for finding in findings)
-
-
 def _upload_path(folder: Path, target: Target) -> Path:
     return folder / ("sum.safetensors" if target == "sum" else f"client-{target}.safetensors")
+
+
+def _finding(line: bytes | str) -> Finding:
+    """Up to format 2, a guess that ran out of time said so only in words."""
+    finding = Finding.model_validate_json(line)
+    words = "The time ran out. A larger `seconds` may recover more."
+    if (guess := finding.guess) and words in guess.note:
+        guess = guess.model_copy(update={"status": "out_of_time"})
+    return finding.model_copy(update={"guess": guess})

@@ -1,4 +1,7 @@
-"""Print what a release offers, a fact a line. Run it at each release, and add the new lines."""
+"""Print what a release offers and its manual shows, a fact a line.
+
+Run it at each release, and add the new lines to `released.txt`.
+"""
 
 import dataclasses
 import inspect
@@ -12,11 +15,7 @@ import fedsim
 from fedsim.cli import app
 
 DOCS = Path(fedsim.__file__).parent.parent / "docs"
-# The manual offers only these members of these classes.
-MEMBERS = {
-    "Run": {"manifest", "scores"},
-    "Model": {"tied", "encode", "decode", "parameter", "save"},
-}
+NOT_FOR_USERS = ("api.md", "development.md")  # the first lists every member that has a docstring
 
 
 def call(name, function):
@@ -27,6 +26,7 @@ def call(name, function):
 
 
 def python():
+    """Every public name, member and argument, whether or not the manual shows it."""
     for name in fedsim.__all__:
         yield name
         thing = getattr(fedsim, name)
@@ -37,13 +37,35 @@ def python():
             yield from (f"{name}.{field}" for field in thing.model_fields)
         elif dataclasses.is_dataclass(thing) or issubclass(thing, tuple):
             yield from call(name, thing)
+            yield from (f"{name}.{field}" for field in inspect.signature(thing).parameters)
         elif "__init__" in vars(thing):
             yield from call(name, thing.__init__)
-        for member, value in vars(thing).items():
-            if not member.startswith(("_", "model_")) and member in MEMBERS.get(name, {member}):
+        own = (parent for parent in thing.__mro__ if parent.__module__.startswith("fedsim"))
+        for member in {member for parent in own for member in vars(parent)}:
+            if not member.startswith(("_", "model_")):
                 yield f"{name}.{member}"
-                if inspect.isfunction(value):
+                if inspect.isfunction(value := getattr(thing, member, None)):
                     yield from call(f"{name}.{member}", value)
+
+
+def passages():
+    """Each section's heading and code. A table's row about a public name stands alone."""
+    row = re.compile(rf"^\| `(?:{'|'.join(fedsim.__all__)})\b.*", re.M)
+    for page in (page for page in DOCS.glob("*.md") if page.name not in NOT_FOR_USERS):
+        for section in re.split(r"^## ", page.read_text(encoding="utf-8"), flags=re.M):
+            for passage in (row.sub("", section), *row.findall(section)):
+                yield " ".join(re.findall(r"\A[\w ]+|```.*?```|`[^`]+`", passage, re.S))
+
+
+def is_shown(fact, manual):
+    """Whether a passage has all of a fact's names, or uses the member, as in `score.value`."""
+    subject = fact.partition(" requires ")[0]
+    patterns = [rf"\b{name}\b" for name in re.findall(r"[A-Za-z_]\w*", subject)]
+    if constructor := re.match(r"([A-Z]\w*)(\(| requires )", fact):
+        patterns.append(rf"\b{constructor[1]}\(")
+    if "." in subject and re.search(rf"\b{re.escape(subject.lower())}\b", " ".join(manual)):
+        return True
+    return any(all(re.search(pattern, passage) for pattern in patterns) for passage in manual)
 
 
 def commands(command, name):
@@ -67,9 +89,13 @@ def reference_pages():
                 yield f"{section}: {key[1]}"
 
 
-def facts():
-    return sorted({*python(), *commands(get_command(app), "fedsim"), *reference_pages()})
+def facts(*, only_shown=False):
+    names = set(python())
+    if only_shown:
+        manual = list(passages())
+        names = {fact for fact in names if is_shown(fact, manual)}
+    return sorted({*names, *commands(get_command(app), "fedsim"), *reference_pages()})
 
 
 if __name__ == "__main__":
-    print(*facts(), sep="\n")
+    print(*facts(only_shown=True), sep="\n")

@@ -28,36 +28,51 @@ def test_every_released_name_argument_flag_and_key_is_still_offered():
     assert sorted(fact for fact in missing if " requires " not in fact) == []
 
 
+def test_only_what_the_manual_shows_is_frozen_at_a_release():
+    shown = set(runpy.run_path(str(HERE / "surface.py"))["facts"](only_shown=True))
+    assert {"Eavesdropper(on_finding=)", "Model.encode", "Published.prefixes"} <= shown
+    assert not {"Eavesdropper.wants", "Model.sample_name", "Published(4: prefixes)"} & shown
+
+
 @pytest.mark.parametrize("kind", ["attacks", "defenses", "strategies", "methods"])
 def test_released_entry_point_groups_are_read(kind, monkeypatch):
     asked = []
-    monkeypatch.setattr(registry, "entry_points", lambda group: asked.append(group) or [])
+    monkeypatch.setattr(registry, "_installed", lambda group, _: asked.append(group) or [])
     registry.available(kind)
     assert asked == [f"fedsim.{kind}"]
 
 
-@pytest.fixture
-def old_runs(command, tmp_path):
-    """The folders that 5b34f51 wrote, in the working directory."""
-    with tarfile.open(HERE / "format-1.tar.xz") as tar:
+@pytest.fixture(params=[1, 2])
+def old_runs(request, command, tmp_path):
+    """The folders that 5b34f51 and 0690613 wrote, in the working directory."""
+    with tarfile.open(HERE / f"format-{request.param}.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
 
 
-@pytest.mark.parametrize("kind", ["federated", "icl", "probe"])
-def test_old_run_opens_whole_and_gets_a_report(kind, old_runs, command):
+def report_of(kind, command):
+    """Check that an old run opens whole, and return its rebuilt report."""
     run = fedsim.Run(kind)
     stored = [json.loads(line) for line in Path(kind, "scores.jsonl").read_text().splitlines()]
     assert (run.manifest.kind, run.manifest.status) == (kind, "completed")
     assert [score.model_dump(exclude_defaults=True) for score in run.scores] == stored != []
     assert command("report", kind)[0] == 0
-    assert run.report.exists()
+    return run.report.read_text(encoding="utf-8")
 
 
-def test_old_runs_report_has_every_part(old_runs, command):
-    command("report", "federated")
-    page = Path("federated/report.html").read_text(encoding="utf-8")
+def test_old_runs_report_has_every_part_and_is_not_bounded_by_seeded_noise(old_runs, command):
+    page = report_of("federated", command)
     for part in ("Was this record used?", "Planted secrets", "without DP", "Token F1", "ε"):
         assert part in page
+    assert "only simulated" in page
+    assert fedsim.Run("federated").result["result"] != "bounded"
+
+
+def test_old_labs_get_reports_in_which_epsilon_is_simulated(old_runs, command):
+    assert report_of("probe", command)
+    assert "only simulated" in report_of("icl", command)
+    if Path("diffusion").exists():  # format 1 had no such lab
+        assert command("report", "diffusion")[0] == 0
+        assert "only simulated" in fedsim.Run("diffusion").report.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

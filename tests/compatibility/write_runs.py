@@ -10,6 +10,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import fedsim
+from fedsim.runs.contents import write_contents
 
 FEDERATED = {
     "rounds": 2,
@@ -24,6 +25,12 @@ FEDERATED = {
     "defenses": {"dp_sgd": {"noise_multiplier": 1e-3}},
     "attacks": ["embedding_tokens", "sequences", "membership_tokens", "membership_model"],
     "eavesdrop": {"clients": [0]},
+}
+
+DIFFUSION = {
+    "variants": "dp_sgd",
+    "dp_sgd": {"width": 8, "steps": 2},
+    "search": {"samples": 16, "steps": 2},
 }
 
 
@@ -44,12 +51,14 @@ def main(archive):
     fedsim.run(FEDERATED, out="federated")
     fedsim.run_icl(lab, model=Parrot(), out="icl")
     fedsim.run_probes({"personas": 2, "placements": "system"}, models=[Parrot()], out="probe")
+    fedsim.run_diffusion(DIFFUSION, out="diffusion")
     for config in Path("federated").glob("*/config.json"):  # so that the folder can move
         config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+    write_contents(Path("federated"))
     for report in Path().glob("*/report.html"):  # which the test writes again
         report.unlink()
     with tarfile.open(archive, "w:xz") as tar:
-        for folder in ("mini", "federated", "icl", "probe"):
+        for folder in ("mini", "federated", "icl", "probe", "diffusion"):
             tar.add(folder)
 
 

@@ -21,7 +21,7 @@ def test_newer_or_damaged_folder_is_refused(manifest, message, tmp_path):
 RESULTS = [
     *("contents.json", "scores.jsonl", "server/events.jsonl", "server/claims.json"),
     *("server/protections.json", "server/guesses/round-0002.jsonl", "private/data.json"),
-    *("private/reference.json", "private/client-1/000002.json"),
+    *("private/contents.json", "private/reference.json", "private/client-1/000002.json"),
 ]
 
 
@@ -46,10 +46,9 @@ def test_copy_with_windows_line_endings_and_no_weights_is_whole(dp_run, tmp_path
     assert Summary.of(Run(copy)).epsilon == Summary.of(dp_run).epsilon != {}
 
 
-def test_resuming_nothing_says_that_it_starts_afresh(command, tmp_path):
+def test_resuming_nothing_says_that_it_starts_afresh(command, narrow_folder, tmp_path):
     (tmp_path / "c.yaml").write_text("{rounds: 1, attacks: [], data: {max_records: 20}}")
-    status, *printed = command("run", "c.yaml", "--resume", "--out", "typo")
-    assert (status, "no run to resume in typo, so it starts afresh" in "".join(printed)) == (
-        0,
-        True,
-    )
+    arguments = "c.yaml", "--resume", "--out=typo", f"--set=model.name={narrow_folder}"
+    status, *printed = command("run", *arguments)
+    assert status == 0
+    assert "no run to resume in typo, so it starts afresh" in "".join(printed)
