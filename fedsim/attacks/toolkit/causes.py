@@ -1,10 +1,13 @@
 """Why an update is not an exact low-rank gradient, from the settings that the server knows."""
 
-from fedsim.attacks.base import Observation
-from fedsim.core.registry import short_name
-from fedsim.models.lora import SETTINGS_KEY, has_lora
+from contextlib import suppress
 
-_LEAVE_THE_UPDATE_ALONE = {"secure_aggregation", "homomorphic", "dp_fedavg", "frozen_embeddings"}
+from fedsim.attacks.base import Observation
+from fedsim.attacks.toolkit.layers import is_trained
+from fedsim.core.catalog import defense_trait
+from fedsim.core.errors import NotApplicable
+from fedsim.core.registry import short_name
+from fedsim.models.lora import SETTINGS_KEY, has_lora, lora_dropout
 
 
 def distortions(observation: Observation) -> list[str]:
@@ -12,7 +15,9 @@ def distortions(observation: Observation) -> list[str]:
     hints, found = observation.hints, []
     if hints.optimizer not in (None, "sgd"):
         found.append(f"{hints.optimizer} rescales each entry")
-    if hints.dropout:
+    if hints.dropout and hints.dropout == lora_dropout(observation.model.network):
+        found.append(f"LoRA's dropout of {hints.dropout:g} hides a part of every input")
+    elif hints.dropout:
         found.append(f"the clients use dropout of {hints.dropout:g}")
     if (hints.local_steps or 1) > 1:
         found.append(f"the weights move over {hints.local_steps} local steps")
@@ -20,8 +25,22 @@ def distortions(observation: Observation) -> list[str]:
         found.append(f"{hints.dtype} rounds away small changes")
     if hints.weight_decay:
         found.append("weight decay adds to every entry")
-    defenses = (name for name in hints.defenses if name not in _LEAVE_THE_UPDATE_ALONE)
+    defenses = (d for d in hints.defenses if defense_trait(d, "changes_update", default=True))
     return [*found, *(f"{short_name(name)} changes the update" for name in defenses)]
+
+
+def uncovered_adapter(observation: Observation) -> str:
+    """Return a clause that says why no search here suits this adapter, if none does."""
+    if not has_lora(observation.model.network):
+        return ""
+    if not any(".lora_B" in name for name in observation.update):
+        return "only the adapter's A matrices were trained, and the searches read B's update"
+    with suppress(NotApplicable):
+        if not any(is_trained(observation, 0, role) for role in ("attention_in", "attention_out")):
+            late = is_trained(observation, -1, "attention_in")
+            where = "leaves out the first block" if late else "is on the MLPs only"
+            return f"the adapter {where}, and the exact search needs the first block's attention"
+    return ""
 
 
 def why_no_span(observation: Observation) -> str:

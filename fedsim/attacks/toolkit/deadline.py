@@ -1,6 +1,11 @@
-"""A time limit for an attack that can stop early and still answer."""
+"""Time limits for an attack that can stop early and still answer.
+
+The runner gives each attempt a `Budget`. An attack's own `Deadline` ends no later than that, and
+tells it when it has cut the attack short.
+"""
 
 import logging
+import math
 import signal
 import threading
 import time
@@ -8,8 +13,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+
+from fedsim.core.results import Guess
 
 _log = logging.getLogger("fedsim")
 _QUIET_SECONDS = 20
@@ -17,6 +25,48 @@ _SHOWN = 3  # new sentences under a line of progress
 _running: "weakref.WeakSet[Deadline]" = weakref.WeakSet()
 _interrupted = threading.Event()
 _unwanted: ContextVar[Callable[[], bool]] = ContextVar("unwanted", default=bool)
+
+
+@dataclass
+class Budget:
+    """What the runner allows one attempt, and learns of it.
+
+    Attributes:
+        end: The `time.thread_time` at which every deadline ends.
+        cut_short: Whether the attack asked for time, and had none left.
+        so_far: The last answer that it offered, in case it has to be stopped.
+    """
+
+    end: float = math.inf
+    cut_short: bool = False
+    so_far: Guess | None = None
+
+
+_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def within(budget: Budget) -> Iterator[None]:
+    """Put the block's deadlines under a budget."""
+    token = _budget.set(budget)
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def time_left(own_end: float = math.inf) -> bool:
+    """Whether the attack may go on. If not, its attempt counts as out of time."""
+    budget = _budget.get() or Budget()
+    left = time.thread_time() < min(own_end, budget.end) and not interrupted()
+    budget.cut_short |= not left
+    return left
+
+
+def offer(guess: Guess) -> None:
+    """Leave an answer that stands if the attack is stopped before it has a better one."""
+    if budget := _budget.get():
+        budget.so_far = guess
 
 
 class Deadline:
@@ -33,8 +83,8 @@ class Deadline:
         _running.add(self)
 
     def left(self) -> bool:
-        """Whether there is time left."""
-        return time.thread_time() < self._end and not interrupted()
+        """Whether there is time left. If not, the attempt counts as out of time."""
+        return time_left(self._end)
 
     def report(self, progress: str, sentences: Iterable[str] = ()) -> None:
         """Log progress and some new sentences, if the user has waited a while since the last."""

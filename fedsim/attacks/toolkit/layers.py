@@ -1,16 +1,16 @@
 """A block's linear layers as an attack sees them, however the model stores or adapts them."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fedsim.attacks.base import NotApplicable, Observation
+from fedsim.attacks.base import Observation
 from fedsim.attacks.toolkit.subspace import InputSpan
+from fedsim.core.errors import NotApplicable
 from fedsim.models.families.base import Decoder, Role
 from fedsim.models.load import clone
 from fedsim.models.lora import lora_pair
@@ -92,15 +92,6 @@ def by_block(model: Model, layers: Container[nn.Module]) -> dict[int, list[nn.Mo
         if module in layers and (number := re.search(r"\.(\d+)\.", name)):
             blocks.setdefault(int(number[1]), []).append(module)
     return blocks
-
-
-@contextmanager
-def hooked(layers: Iterable[nn.Module], hook: Callable[..., Tensor | None]) -> Iterator[None]:
-    """Call `hook` with each layer, its inputs and its output, which it may replace."""
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(hook))
-        yield
 
 
 def responses_only(model: Model) -> bool:

@@ -1,33 +1,45 @@
 """A key-value cache in the shape of a tree, so that extending a prefix costs a single token."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fedsim.attacks.toolkit.attention import KeyValues, attend
-from fedsim.attacks.toolkit.prefix_tree import Edge
-from fedsim.attacks.toolkit.prefixes import Prefixes
-from fedsim.attacks.toolkit.whitening import RankOneTerms
+from fedsim.attacks.toolkit.blocks import KeyValues, attend_one, run_blocks
+from fedsim.attacks.toolkit.prefix_tree import Edge, PrefixTree
+from fedsim.attacks.toolkit.terms import RankOneTerms
+from fedsim.models.families.base import Attention
 from fedsim.models.model import Model
 
 _AT_ONCE = 256
 
 
 def centered_head_rows(model: Model) -> Tensor:
-    """Return F: the head's rows as the final norm sees them, shape (vocabulary, width)."""
+    """Return F: the LM head's rows as the final norm sees them, shape (vocabulary, width)."""
     norm = model.decoder.final_norm
     rows = norm.center(model.parameter(model.adapter.head) * norm.gain)
     return rows.sub_(rows.mean(0))  # only differences matter, and float32 keeps more of them
 
 
-class PrefixCache(Prefixes):
+def with_rows(table: Tensor, nodes: list[int], rows: Tensor) -> Tensor:
+    """Write some nodes' rows into a table. Return it, or a longer copy if they did not fit."""
+    if max(nodes) >= len(table):
+        longer = rows.new_empty(max(nodes) + len(table) // 2 + 64, *rows.shape[1:])
+        longer[: len(table)] = table.view(-1, *rows.shape[1:])
+        table = longer
+    table[nodes] = rows
+    return table
+
+
+class PrefixCache(PrefixTree):
     """A tree of prefixes, each a numbered node with its activations.
 
     Attributes:
         norm: The final norm.
-        head_rows: F, the head's rows as the final norm sees them, less their mean.
+        head_rows: F, the LM head's rows as the final norm sees them, less their mean.
         activation: What the last MLP's output layer reads there, shape (nodes, MLP width).
         hidden: The final residual stream, shape (nodes, width).
         expected: Σ p(v) F_v under the model's prediction, shape (nodes, width).
@@ -37,31 +49,24 @@ class PrefixCache(Prefixes):
     def __init__(self, model: Model, bag: Tensor) -> None:
         """`bag` holds the tokens to which `approximate` limits the softmax."""
         super().__init__()
-        self._adapter = adapter = model.decoder
-        self.norm = adapter.final_norm
-        self._head = head = model.parameter(adapter.head)
-        self.head_rows = centered_head_rows(model)
-        self._within_bag = head[bag], self.head_rows[bag]
-        self._free: list[int] = []
-
-        probe = adapter.embed(torch.zeros(1, dtype=torch.long), 0)
-        key = adapter.start_block(0, probe, 0).key
-        inner = adapter.finish_block(0, probe, key.flatten(1)).mlp_hidden
-        self._keys_and_values = [torch.empty(0, 2, *key.shape[1:]) for _ in adapter.blocks]
-        self.activation, self.log_normalizer = inner[:0], torch.empty(0)
-        self.hidden, self.expected = probe[:0], probe[:0]
+        self._adapter, self.norm = model.decoder, model.decoder.final_norm
+        self._head, self.head_rows = model.parameter(model.adapter.head), centered_head_rows(model)
+        self._within_bag = self._head[bag], self.head_rows[bag]
+        self._keys_and_values: dict[int, Tensor] = defaultdict(partial(torch.empty, 0))
+        self.activation = self.hidden = self.expected = self.log_normalizer = torch.empty(0)
 
     @contextmanager
     def approximate(self, edges: Sequence[Edge]) -> Iterator[list[int]]:
         """Yield nodes like `extend`'s at a third of the cost, and forget them afterwards."""
-        self._make_room(len(edges))
-        yield (nodes := self._forward(edges, *self._within_bag))
+        nodes = [self.add(*edge) for edge in edges]
+        self._forward(nodes, *self._within_bag)
+        yield nodes
         self._forget(nodes)
 
-    def log_probabilities(self, nodes: Tensor, tokens: Tensor) -> Tensor:
-        """Return ln p of each token after each prefix, shape (nodes, tokens)."""
-        logits = self.norm(self.hidden[nodes]) @ self._head[tokens].T
-        return logits - self.log_normalizer[nodes, None]
+    def log_probabilities(self, nodes: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Return ln p of some tokens, or all, after each prefix, shape (nodes, tokens)."""
+        head = self._head if tokens is None else self._head[tokens]
+        return self.norm(self.hidden[nodes]) @ head.T - self.log_normalizer[nodes, None]
 
     def terms(self, edges: Sequence[Edge]) -> RankOneTerms:
         """Return what predicting each token after its prefix adds to the last MLP's update."""
@@ -78,60 +83,37 @@ class PrefixCache(Prefixes):
         neg_grad = self.head_rows[tokens] - self.expected[nodes]
         return (neg_grad - state * (state * neg_grad).mean(1, keepdim=True)) / sigma
 
-    def _forget(self, nodes: list[int]) -> None:
-        super()._forget(nodes)
-        self._free += nodes
+    def _compute(self, nodes: list[int]) -> None:
+        for start in range(0, len(nodes), _AT_ONCE):
+            self._forward(nodes[start : start + _AT_ONCE], self._head, self.head_rows)
 
-    def _read(self, edges: Sequence[Edge]) -> list[int]:
-        self._make_room(len(edges))
-        parts = (edges[start : start + _AT_ONCE] for start in range(0, len(edges), _AT_ONCE))
-        return [node for part in parts for node in self._forward(part, self._head, self.head_rows)]
-
-    def _earlier(self, nodes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _ancestors(self, nodes: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Return each node's ancestors, padded with the node itself, and marks on that padding."""
         paths = [self.paths[node] for node in nodes]
         longest = max(map(len, paths))
         padded = torch.tensor([path + path[-1:] * (longest - len(path)) for path in paths])
         return padded[:, :-1], padded[:, :-1] == padded[:, -1:]
 
-    def _forward(self, edges: Sequence[Edge], head: Tensor, rows: Tensor) -> list[int]:
-        adapter, nodes = self._adapter, [self._free.pop() for _ in edges]
-        self._attach(nodes, edges)
-        own, (earlier, padding) = torch.tensor(nodes), self._earlier(nodes)
-        position = (~padding).sum(1)
-        hidden = adapter.embed(torch.tensor([token for _, token in edges]), position)
-        for index, cache in enumerate(self._keys_and_values):
-            _, query, key, value = adapter.start_block(index, hidden, position)
-            cache[own] = torch.stack([key, value], dim=1)
-            past = cache.index_select(0, earlier.flatten()).unflatten(0, earlier.shape)
-            query, key, value = (part[:, :, None] for part in (query, key, value))
-            attended = attend(query, key, value, KeyValues(*past.permute(2, 0, 3, 1, 4)), padding)
-            _, activation, hidden = adapter.finish_block(index, hidden, attended.flatten(1))
+    def _past(self, block: int, ancestors: Tensor) -> KeyValues:
+        rows = self._keys_and_values[block].index_select(0, ancestors.flatten())
+        return KeyValues(*rows.unflatten(0, ancestors.shape).permute(2, 0, 3, 1, 4))
+
+    def _forward(self, nodes: list[int], head: Tensor, rows: Tensor) -> None:
+        ancestors, padding = self._ancestors(nodes)
+
+        def attention(block: int, heads: Attention) -> Tensor:
+            own = torch.stack([heads.key, heads.value], dim=1)
+            self._keys_and_values[block] = with_rows(self._keys_and_values[block], nodes, own)
+            return attend_one(heads, self._past(block, ancestors), padding)[0]
+
+        tokens, positions = torch.tensor([self.edges[node][1] for node in nodes]), (~padding).sum(1)
+        hidden = self._adapter.embed(tokens, positions)
+        _, activation, hidden = run_blocks(self._adapter, hidden, positions, attention).output
         logits = self.norm(hidden) @ head.T
         top = logits.amax(1, keepdim=True)
         odds = logits.sub_(top).clamp_(min=-60).exp_()  # denormal floats are very slow
         total = odds.sum(1, keepdim=True)
-        self.activation[own], self.hidden[own] = activation, hidden
-        self.expected[own], self.log_normalizer[own] = (
-            odds @ rows / total,
-            (top + total.log())[:, 0],
-        )
-        return nodes
-
-    def _make_room(self, count: int) -> None:
-        if count <= len(self._free):
-            return
-        size = len(self.hidden)
-        larger = size + max(count, size // 2, 64)
-
-        def grown(old: Tensor) -> Tensor:
-            new = torch.empty(larger, *old.shape[1:])
-            new[:size] = old
-            return new
-
-        for index, cache in enumerate(self._keys_and_values):
-            self._keys_and_values[index] = grown(cache)
-        self.activation, self.hidden, self.expected, self.log_normalizer = map(
-            grown, (self.activation, self.hidden, self.expected, self.log_normalizer)
-        )
-        self._free += range(size, larger)
+        self.activation = with_rows(self.activation, nodes, activation)
+        self.hidden = with_rows(self.hidden, nodes, hidden)
+        self.expected = with_rows(self.expected, nodes, odds @ rows / total)
+        self.log_normalizer = with_rows(self.log_normalizer, nodes, (top + total.log())[:, 0])

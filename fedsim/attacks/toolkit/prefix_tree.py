@@ -1,13 +1,7 @@
-"""Candidate sentences stored as a tree, so that a shared prefix is computed once."""
+"""Candidate records stored as a tree, so that a shared prefix is computed once."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
-
-import torch
-from torch import Tensor
-
-from fedsim.attacks.toolkit.attention import attend_whole_tree
-from fedsim.models.families.base import Attention, BlockOutput, Decoder
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 ROOT = -1
 """The node of the empty prefix."""
@@ -17,61 +11,80 @@ Edge: TypeAlias = tuple[int, int]
 """A prefix's node, and the token after it."""
 
 
-@dataclass
 class PrefixTree:
-    """Each node is a prefix: its parent's tokens and one more. Parents come before children."""
+    """Each node is a prefix: its parent's tokens and one more. Nodes are numbered from 0.
 
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
+    A subclass keeps something about each prefix, which it works out in `_compute`.
 
-    def __len__(self) -> int:
-        return len(self.tokens)
+    Attributes:
+        paths: For each node, the nodes from the first token down to it.
+        edges: For each node, its parent and its own last token.
+    """
+
+    def __init__(self) -> None:
+        self.paths: dict[int, tuple[int, ...]] = {ROOT: ()}
+        self.edges: dict[int, Edge] = {}
+        self._nodes: dict[Edge, int] = {}
+        self._free: list[int] = []
 
     def add(self, parent: int, token: int) -> int:
-        """Add a node under `parent`, which may be `ROOT`, and return its index."""
-        self.tokens.append(token)
-        self.parents.append(parent)
-        return len(self) - 1
+        """Number a new node under `parent`, which may be `ROOT`, and compute nothing."""
+        node = self._free.pop() if self._free else len(self.edges)
+        self.paths[node], self.edges[node] = (*self.paths[parent], node), (parent, token)
+        return node
 
-    def path(self, node: int) -> list[int]:
-        """Return the nodes from the first token down to `node`."""
-        nodes = []
-        while node != ROOT:
-            nodes.append(node)
-            node = self.parents[node]
-        return nodes[::-1]
+    def extend(self, edges: Sequence[Edge]) -> list[int]:
+        """Return the node of each (parent, token). New ones are computed in one batch."""
+        new = {edge: self.add(*edge) for edge in dict.fromkeys(edges) if edge not in self._nodes}
+        self._nodes |= new
+        self._compute(list(new.values()))
+        return [self._nodes[edge] for edge in edges]
+
+    def nodes_of(self, prefixes: Sequence[Sequence[int]]) -> list[int]:
+        """Add whole prefixes, side by side, and return the node of each."""
+        nodes = dict.fromkeys(range(len(prefixes)), ROOT)
+        for position in range(max(map(len, prefixes), default=0)):
+            rows = [row for row, prefix in enumerate(prefixes) if position < len(prefix)]
+            longer = self.extend([(nodes[row], prefixes[row][position]) for row in rows])
+            nodes.update(zip(rows, longer, strict=True))
+        return list(nodes.values())
+
+    def last_edges(self, records: Sequence[Sequence[int]]) -> list[Edge]:
+        """Add whole records, and return the edge that predicts each one's last token."""
+        nodes = self.nodes_of([record[:-1] for record in records])
+        return [(node, record[-1]) for node, record in zip(nodes, records, strict=True)]
+
+    def edges_of(self, records: Sequence[Sequence[int]]) -> list[Edge]:
+        """Add whole records, and return each of their prefixes with the token after it."""
+        lasts = self.last_edges([record for record in records if len(record) > 1])
+        return [edge for last in lasts for edge in self.edges_to(last)]
+
+    def edges_to(self, last: Edge, *, given: int = 1) -> list[Edge]:
+        """Return the edges down to this one, but for those of the first `given` tokens."""
+        return [*(self.edges[node] for node in self.paths[last[0]][given:]), last]
+
+    def known(self, edges: Sequence[Edge]) -> list[int]:
+        """Return the nodes of those edges that have been extended."""
+        return [self._nodes[edge] for edge in edges if edge in self._nodes]
 
     def ids(self, node: int) -> TokenIds:
-        """Return the tokens of the prefix that ends at `node`."""
-        return tuple(self.tokens[step] for step in self.path(node))
+        """Return a prefix's tokens."""
+        return tuple(self.edges[step][1] for step in self.paths[node])
 
-    def children(self, node: int) -> list[int]:
-        """Return the nodes that extend `node` by one token."""
-        return [child for child, parent in enumerate(self.parents) if parent == node]
+    def record(self, edge: Edge) -> TokenIds:
+        """Return the tokens up to and including an edge."""
+        return (*self.ids(edge[0]), edge[1])
 
-    def leaves(self) -> list[int]:
-        """Return the nodes that nothing extends."""
-        return sorted(set(range(len(self))) - set(self.parents))
+    def keep_only(self, nodes: Collection[int]) -> None:
+        """Forget every prefix but these and their ancestors. Its number is used again."""
+        kept = {step for node in nodes for step in self.paths[node]}
+        self._forget([node for node in self.edges if node not in kept])
+        self._nodes = {edge: node for edge, node in self._nodes.items() if node in kept}
 
-    def last_block(self, adapter: Decoder) -> "LastBlock":
-        """Run every prefix through the network, and return the last block's activations."""
-        on_path = torch.eye(len(self), dtype=torch.bool)
-        for node, parent in enumerate(self.parents):
-            if parent != ROOT:
-                on_path[node] |= on_path[parent]
-        positions = on_path.sum(1) - 1
-        hidden = adapter.embed(torch.tensor(self.tokens), positions)
-        for index in range(len(adapter.blocks)):
-            attention = adapter.start_block(index, hidden, positions)
-            attended = attend_whole_tree(attention.query, attention.key, attention.value, on_path)
-            output = adapter.finish_block(index, hidden, attended)
-            block, hidden = LastBlock(hidden, attention, output), output.hidden
-        return block
+    def _compute(self, nodes: list[int]) -> None:
+        """Work out what a subclass keeps about new nodes."""
 
-
-class LastBlock(NamedTuple):
-    """The residual stream before the last block, and that block's activations, for each prefix."""
-
-    before: Tensor
-    attention: Attention
-    output: BlockOutput
+    def _forget(self, nodes: list[int]) -> None:
+        for node in nodes:
+            del self.paths[node], self.edges[node]
+        self._free += nodes
