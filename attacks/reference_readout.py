@@ -17,7 +17,6 @@ from torch import Tensor
 
 from fedsim import Attack, Guess, NotApplicable, Observation, Sentence
 from fedsim.attacks.toolkit import (
-    OUT_OF_TIME,
     ROOT,
     Deadline,
     PrefixCache,
@@ -77,7 +76,6 @@ class ReferenceReadout(Attack):
         records = sorted(kept - {ids[:-1] for ids in kept})
         return Guess(
             sequences=tuple(Sentence(ids=ids, text=model.decode(ids)) for ids in records),
-            note="" if deadline.left() else OUT_OF_TIME,
         )
 
 

@@ -9,13 +9,16 @@ from contextlib import suppress
 
 from pydantic import PositiveFloat
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.inversion.dager.attack import SpanCheck
-from fedsim.attacks.inversion.pursuit.attack import Pursuit
-from fedsim.attacks.inversion.readout.attack import Readout
+from fedsim.attacks.inversion.sparse.pursuit.attack import Pursuit
+from fedsim.attacks.inversion.sparse.readout.attack import Readout
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
+from fedsim.attacks.toolkit.causes import uncovered_adapter
+from fedsim.attacks.toolkit.deadline import offer
 from fedsim.attacks.toolkit.layers import responses_only
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.lora import has_lora
 
@@ -29,6 +32,17 @@ class Sequences(Attack):
     """The CPU time for the read-out or the pursuit, which run if the span check falls short."""
 
     def run(self, observation: Observation) -> Guess:
+        cause = uncovered_adapter(observation)
+        try:
+            guess = self._strongest(observation)
+        except NotApplicable as reason:
+            raise NotApplicable(cause or str(reason)) from None
+        if cause and not (guess.sequences and all(found.verified for found in guess.sequences)):
+            note = f"{cause[0].upper()}{cause[1:]}. {guess.note}".strip()
+            return guess.model_copy(update={"note": note, "status": "not_covered"})
+        return guess
+
+    def _strongest(self, observation: Observation) -> Guess:
         try:
             guess = SpanCheck().run(observation)
         except NotApplicable as reason:
@@ -39,6 +53,7 @@ class Sequences(Attack):
         last_word = observation.model.task == "classification" and guess.status != "not_covered"
         if found and (last_word or all(sentence.verified for sentence in found)):
             return guess
+        offer(guess)
         try:
             read = self._search(observation, [s.ids for s in found])
         except NotApplicable as reason:

@@ -20,20 +20,21 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 from transformers import DynamicCache
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.tokens.bag import longest_record, read_bag
 from fedsim.attacks.toolkit.deadline import Deadline
 from fedsim.attacks.toolkit.layers import next_token_model
 from fedsim.attacks.toolkit.permutations import move_phrases, swap_two
 from fedsim.attacks.toolkit.prefix_cache import PrefixCache
 from fedsim.attacks.toolkit.prefix_tree import ROOT, TokenIds
-from fedsim.core.results import OUT_OF_TIME, Guess, Sentence
+from fedsim.core.errors import NotApplicable
+from fedsim.core.results import Guess, Sentence
 from fedsim.models.model import Example, Model
 from fedsim.models.per_sample_gradients import per_sample_gradients
 
 _USUAL_LENGTH = 40
 _SURE = 0.99  # the tokens that went missing after fine-tuning all had a chance above 0.998
-_MOST_OPENINGS = 128
+_MOST_FIRST_TOKENS = 128
 _SHOWN_TOKENS = 12
 _STOPS = (".", "?", "!")
 
@@ -77,8 +78,7 @@ class Film(Attack):
         return Guess(
             tokens=tuple(tokens.tolist()),
             sequences=tuple(Sentence(ids=ids, text=model.decode(ids)) for ids in records),
-            note=_stages(model, tokens.tolist(), searched, records[0])
-            + ("" if deadline.left() else f" {OUT_OF_TIME}"),
+            note=_stages(model, tokens.tolist(), searched, records[0]),
         )
 
     def _search(
@@ -115,12 +115,12 @@ class Film(Attack):
             if not deadline.left():
                 break
             if attempt < 0:
-                rival = record[: stops[attempt]]
+                candidate = record[: stops[attempt]]
             else:
-                rival = move_phrases(record) if attempt < self.edits else _edit(record, bag)
-            if len(rival) > 1 and rival not in costs and len(rival) <= model.max_length:
-                costs[rival] = self._cost(model, rival, to_beat=costs[record])
-                record = min(record, rival, key=costs.__getitem__)
+                candidate = move_phrases(record) if attempt < self.edits else _edit(record, bag)
+            if len(candidate) > 1 and candidate not in costs and len(candidate) <= model.max_length:
+                costs[candidate] = self._cost(model, candidate, to_beat=costs[record])
+                record = min(record, candidate, key=costs.__getitem__)
         return record
 
     def _cost(self, model: Model, record: TokenIds, *, to_beat: float = math.inf) -> float:
@@ -130,7 +130,7 @@ class Film(Attack):
             total, count = model.losses([Example(record)])
             return total / count
 
-        # Most rivals lose on their perplexity alone, and need no backward pass.
+        # Most candidates lose on their perplexity alone, and need no backward pass.
         if (perplexity := float(mean_loss().exp())) >= to_beat or not self.beta:
             return perplexity
         trained = [parameter for parameter in model.network.parameters() if parameter.requires_grad]
@@ -150,7 +150,7 @@ def _with_sure_tokens(model: Model, bag: Tensor, length: int) -> Tensor:
     A token that is predicted with certainty has no loss, and so leaves no trace in the update. The
     better a model knows a sentence, the more of it is therefore missing from the bag.
     """
-    newest = torch.tensor(_first_tokens(model, bag.tolist())[:_MOST_OPENINGS])
+    newest = torch.tensor(_first_tokens(model, bag.tolist())[:_MOST_FIRST_TOKENS])
     past, found = DynamicCache(), [bag]
     for position in range(1, length):
         seen = torch.ones(len(newest), position, dtype=torch.long)

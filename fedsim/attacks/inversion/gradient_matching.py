@@ -27,11 +27,12 @@ from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy, normalize
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.tokens.bag import longest_record, read_bag
 from fedsim.attacks.toolkit.deadline import Deadline
 from fedsim.attacks.toolkit.permutations import move_phrases, swap_two
-from fedsim.core.results import OUT_OF_TIME, Guess, Sentence
+from fedsim.core.errors import NotApplicable
+from fedsim.core.results import Guess, Sentence
 from fedsim.models.load import load_model, quiet
 from fedsim.models.model import Example, Model
 
@@ -93,7 +94,6 @@ class GradientMatching(Attack):
         return Guess(
             tokens=tuple(bag.used.tolist()),
             sequences=tuple(Sentence(ids=ids, text=model.decode(ids)) for ids in problem.ids(best)),
-            note="" if deadline.left() else OUT_OF_TIME,
         )
 
 
@@ -191,9 +191,9 @@ def _reorder(problem: _Problem, order: Tensor, prior: Model, deadline: Deadline)
 
     lowest = cost(order)
     for _ in range(_REORDERINGS):
-        change, rival = random.choice((move_phrases, swap_two)), order.clone()
+        change, candidate = random.choice((move_phrases, swap_two)), order.clone()
         row = random.randrange(len(order))
-        rival[row] = torch.tensor(change(tuple(order[row].tolist())))
-        if deadline.left() and not rival.equal(order) and (value := cost(rival)) < lowest:
-            order, lowest = rival, value
+        candidate[row] = torch.tensor(change(tuple(order[row].tolist())))
+        if deadline.left() and not candidate.equal(order) and (value := cost(candidate)) < lowest:
+            order, lowest = candidate, value
     return order

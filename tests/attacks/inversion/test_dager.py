@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fedsim import NotApplicable, Observation, load_model
 from fedsim.attacks.inversion.auto import Sequences
 from fedsim.attacks.inversion.dager.attack import SpanCheck
+from fedsim.attacks.toolkit.blocks import run_tree
 from fedsim.attacks.toolkit.prefix_tree import ROOT, PrefixTree
 from fedsim.models.load import clone
 
@@ -99,7 +100,7 @@ def test_tree_runs_the_network_as_hugging_face_does(tiny):
     first = tree.add(ROOT, 5)
     tree.add(first, 6)
     leaf = tree.add(tree.add(first, 7), 8)
-    ours = tiny.adapter.final_norm(tree.last_block(tiny.adapter).output.hidden)[leaf]
+    ours = tiny.adapter.final_norm(run_tree(tiny.adapter, tree).output.hidden)[leaf]
     theirs = tiny.network.transformer(torch.tensor([[5, 7, 8]])).last_hidden_state[0, -1]
     torch.testing.assert_close(ours, theirs)
 
@@ -135,3 +136,18 @@ def test_clients_of_unequal_length_do_not_pass_for_repeats(
         for name in parts[0].update
     }
     assert read(Observation(tiny, update, contributors)) == sorted(texts[: 2 * size])
+
+
+@pytest.mark.download
+def test_long_record_that_repeats_itself_is_read(observe):
+    names = ["total", "price", "order", "stock", "count", "weight"]
+    code = "".join(
+        f"def {a}_{b}({a}, limit):\n    if {a} > {len(a) * 97}:\n"
+        f"        return limit - {b}\n    return {a} * {len(b)}\n\n"
+        for a, b in zip(names, names[::-1], strict=True)
+    )
+    model = load_model("distilbert/distilgpt2")
+    assert len(model.encode(code)) > 200
+    with torch.no_grad():
+        guess = SpanCheck().run(observe(model, [code]))
+    assert [sentence.text for sentence in guess.sequences] == [code]

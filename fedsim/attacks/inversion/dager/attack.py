@@ -17,20 +17,24 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.inversion.dager.encoder_dropout import link_tokens
 from fedsim.attacks.inversion.dager.encoder_search import assemble_records
 from fedsim.attacks.inversion.dager.last_token import Reconstruction, finish_sentences
 from fedsim.attacks.inversion.dager.last_token_lora import finish_adapted_sentences
 from fedsim.attacks.inversion.dager.prefix_search import PrefixSearch
+from fedsim.attacks.inversion.dager.tree import SpanTree
+from fedsim.attacks.tokens.bag import longest_record
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
-from fedsim.attacks.toolkit.causes import distortions, why_no_span
-from fedsim.attacks.toolkit.deadline import Deadline
+from fedsim.attacks.toolkit.causes import distortions, uncovered_adapter, why_no_span
+from fedsim.attacks.toolkit.deadline import Deadline, offer, time_left
+from fedsim.attacks.toolkit.guesses import guess_of
 from fedsim.attacks.toolkit.layers import input_span, is_trained
-from fedsim.attacks.toolkit.prefix_tree import PrefixTree, TokenIds
+from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.attacks.toolkit.span_tokens import TOLERANCE, span_tokens
 from fedsim.attacks.toolkit.subspace import InputSpan
-from fedsim.core.results import Guess, Sentence
+from fedsim.core.errors import NotApplicable
+from fedsim.core.results import Guess
 from fedsim.models.families.base import Encoder, Role
 from fedsim.models.lora import has_lora
 
@@ -50,7 +54,8 @@ class SpanCheck(Attack):
     def run(self, observation: Observation) -> Guess:
         model = observation.model
         if not is_trained(observation, 0, "attention_in"):
-            raise NotApplicable("the first block's attention is frozen, or missing from the update")
+            frozen = "the first block's attention is frozen, or missing from the update"
+            raise NotApplicable(uncovered_adapter(observation) or frozen)
         token_span = input_span(observation, 0, "attention_in")
         if token_span is None:
             return _without_span(observation, ())
@@ -64,6 +69,7 @@ class SpanCheck(Attack):
             rows = torch.tensor(EmbeddingTokens().run(observation).tokens, dtype=torch.long)
             bag = torch.cat([bag, rows]).unique()
 
+        offer(Guess(tokens=tuple(bag.tolist()), sequences=()))
         found = self._sentences(observation, token_span, bag) if len(bag) else _NOTHING
         if found is None:
             return _without_span(observation, tuple(bag.tolist()))
@@ -90,10 +96,25 @@ class SpanCheck(Attack):
             prefilter, deeper = None, _deeper_spans(observation, "attention_in")
         if not (prefilter or deeper):
             return None
-        tree = self._prefixes(PrefixSearch(model, bag, prefilter, deeper))
-        if tree and has_lora(model.network) and model.task == "causal_lm":
-            return finish_adapted_sentences(observation, tree)
-        return finish_sentences(observation, tree)
+        search = PrefixSearch(model, bag, prefilter, deeper)
+        found = _finish(observation, self._prefixes(search), wide=False)
+        if found.complete or distortions(observation):
+            return found
+        wider = _finish(observation, self._wide_prefixes(observation, search), wide=True)
+        return wider if wider.complete or wider.unexplained < found.unexplained / 2 else found
+
+    def _wide_prefixes(self, observation: Observation, search: PrefixSearch) -> SpanTree:
+        model, longest = observation.model, min(2 * search.rank, observation.model.max_length)
+        if known := longest_record(observation):  # no layer reads a language model's last token
+            longest = known - 1 if model.task == "causal_lm" else known
+        # As many prefixes as the last MLP is wide would explain any update.
+        room = (
+            model.adapter.blocks[-1]["mlp_out"][0].get_parameter("weight").numel()
+            // model.network.config.hidden_size
+            // 2
+        )
+        most = search.most if has_lora(model.network) else min(5 * search.rank, room)
+        return search.grow_widely(self.tolerance, longest=longest, most=most)
 
     def _by_first_block(
         self, observation: Observation, bag: Tensor, prefilter: InputSpan
@@ -107,21 +128,21 @@ class SpanCheck(Attack):
         found = finish_sentences(observation, tree)
         return found if found.complete else None
 
-    def _prefixes(self, search: PrefixSearch) -> PrefixTree:
+    def _prefixes(self, search: PrefixSearch) -> SpanTree:
         """Search for the tolerance at which the prefixes are as many as the span's rank.
 
         True prefixes miss by more than the noise once weights drift over several local steps.
-        False ones miss by less when a record's gradient is faint, which blurs the span.
+        False ones miss by less when a record's gradient is faint, which tilts the span.
         """
         rank, tolerance = search.rank, self.tolerance
-        best, too_strict, too_loose = PrefixTree(), 1.0, math.inf
+        best, too_strict, too_loose = SpanTree(), 1.0, math.inf
         for _ in range(_MOST_ATTEMPTS):
             tree, nearest_miss = search.grow(tolerance)
             if len(tree) == search.most:
                 too_loose = tolerance
             else:
                 best, too_strict = tree, nearest_miss
-            if len(best) >= rank or too_strict * 1.2 >= too_loose:
+            if len(best) >= rank or too_strict * 1.2 >= too_loose or not time_left():
                 break
             if math.isfinite(too_loose):
                 tolerance = math.sqrt(too_strict * too_loose)
@@ -130,17 +151,18 @@ class SpanCheck(Attack):
         return best
 
 
+def _finish(observation: Observation, tree: SpanTree, *, wide: bool) -> Reconstruction:
+    if tree and has_lora(observation.model.network) and observation.model.task == "causal_lm":
+        return finish_adapted_sentences(observation, tree)
+    return finish_sentences(observation, tree, wide=wide)
+
+
 def _through_dropout(observation: Observation, token_span: InputSpan) -> Guess | None:
     deadline = Deadline("span_check", _LINKING_SECONDS)
     if not (records := link_tokens(observation, token_span, deadline)):
         return None
-    unfinished = "" if deadline.left() else " It stopped before their order had settled."
-    return Guess(
-        tokens=tuple(sorted({token for ids in records for token in ids})),
-        sequences=tuple(Sentence(ids=ids, text=observation.model.decode(ids)) for ids in records),
-        note=f"The clients used dropout, so no sentence can be verified.{unfinished}",
-        status="out_of_time" if unfinished else "finished",
-    )
+    note = "The clients used dropout, so no sentence can be verified."
+    return guess_of(observation.model, records, note=note)
 
 
 def _without_span(observation: Observation, tokens: TokenIds) -> Guess:

@@ -153,20 +153,20 @@ class _Search:
         """Give each position its best token in turn, and then try swapping two of them."""
         for position, tokens in enumerate(allowed):
             if len(tokens) > 1:
-                rivals = record.repeat(len(tokens), 1)
-                rivals[:, position] = torch.tensor(tokens)
-                record = rivals[self._raw_distance(rivals).argmin()]
+                candidates = record.repeat(len(tokens), 1)
+                candidates[:, position] = torch.tensor(tokens)
+                record = candidates[self._raw_distance(candidates).argmin()]
         ids = record.tolist()
         swaps = [
             [i, j]
             for i, j in combinations(range(1, len(ids) - 1), 2)
             if j == i + 1 or (ids[i] in allowed[j] and ids[j] in allowed[i])
         ]
-        rivals = record.repeat(len(swaps) + 1, 1)
-        for rival, pair in zip(rivals[1:], swaps, strict=True):
-            rival[pair] = record[pair].flip(0)
-        least, index = self._raw_distance(rivals).min(0)
-        return rivals[index], float(least)
+        candidates = record.repeat(len(swaps) + 1, 1)
+        for candidate, pair in zip(candidates[1:], swaps, strict=True):
+            candidate[pair] = record[pair].flip(0)
+        least, index = self._raw_distance(candidates).min(0)
+        return candidates[index], float(least)
 
     def _raw_distance(self, records: Tensor) -> Tensor:
         """The states' mean distance from the span, unsquared so that wrong tokens weigh less."""

@@ -8,8 +8,10 @@ token that came next, which reveals the last token, although no layer ever read 
 This step is fedsim's own.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from statistics import median
 
 import torch
@@ -17,8 +19,10 @@ from torch import Tensor
 
 from fedsim.attacks.base import Observation
 from fedsim.attacks.inversion.dager.next_token import NextTokenSolver
+from fedsim.attacks.inversion.dager.tree import SpanTree
+from fedsim.attacks.toolkit.blocks import run_blocks, run_tree
 from fedsim.attacks.toolkit.layers import layer_update
-from fedsim.attacks.toolkit.prefix_tree import ROOT, PrefixTree
+from fedsim.attacks.toolkit.prefix_tree import ROOT
 from fedsim.attacks.toolkit.subspace import rounding_variance, whitening_scales
 from fedsim.attacks.toolkit.unit_weight import common_unit, most_records
 from fedsim.core.results import Sentence
@@ -32,10 +36,14 @@ _FAR_ABOVE_NOISE = 30.0
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """The sentences found, and whether they explain the last MLP's update down to its noise."""
+    """The sentences found, and whether they explain the last MLP's update down to its noise.
+
+    `unexplained` is the energy of what they leave, over that of rounding.
+    """
 
     sentences: tuple[Sentence, ...]
     complete: bool
+    unexplained: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -47,12 +55,14 @@ class OutputGradients:
         scale: The factors that make the error white, shape (width,).
         noise: The energy of each row's error.
         complete: Whether the prefixes leave nothing but noise unexplained.
+        unexplained: The energy of what they leave, over that of rounding.
     """
 
     values: Tensor
     scale: Tensor
     noise: Tensor
     complete: bool
+    unexplained: float = math.inf
 
     @property
     def strength(self) -> Tensor:
@@ -63,14 +73,24 @@ class OutputGradients:
         return self.strength > _ABOVE_NOISE
 
 
-def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstruction:
-    """Turn a tree of prefixes into whole sentences, and check them against the update."""
+def finish_sentences(
+    observation: Observation, tree: SpanTree, *, wide: bool = False
+) -> Reconstruction:
+    """Turn a tree of prefixes into whole sentences, and check them against the update.
+
+    A `wide` tree may have false branches, and padding may have predicted a record's first token.
+    """
     model, layer = observation.model, layer_update(observation, -1, "mlp_out")
     if not tree or layer is None or layer.projection is not None or not layer.update.any():
         return Reconstruction(tuple(_sentence(model, tree.ids(n)) for n in tree.leaves()), False)
 
-    block = tree.last_block(model.decoder).output
-    gradients = separate(block.mlp_hidden, layer.update, layer.weight)
+    block = run_tree(model.decoder, tree, tree.padding).output
+    activations = torch.cat([block.mlp_hidden, *([_padding(model, tree)] if wide else [])])
+    gradients = separate(activations, layer.update, layer.weight)
+    own = slice(len(tree))
+    gradients = replace(gradients, values=gradients.values[own], noise=gradients.noise[own])
+    if wide and len(true := _pruned(model, tree, gradients, block.hidden)) < len(tree):
+        return finish_sentences(observation, true, wide=True)
     if model.task == "classification":
         sentences = _classified_records(model, tree, gradients)
     else:
@@ -81,7 +101,32 @@ def finish_sentences(observation: Observation, tree: PrefixTree) -> Reconstructi
         sentences = _predicted_records(
             model, tree, gradients, block.hidden, most_records(observation)
         )
-    return Reconstruction(tuple(sentences), gradients.complete)
+    return Reconstruction(tuple(sentences), gradients.complete, gradients.unexplained)
+
+
+def _pruned(model: Model, tree: SpanTree, found: OutputGradients, hidden: Tensor) -> SpanTree:
+    """Keep the prefixes that lead to a clear gradient, and one way on from each of the last."""
+    ends = tree.deepest(found.strength > _FAR_ABOVE_NOISE)
+    if model.task == "classification":
+        return tree.leading_to(ends)
+    solver, present = NextTokenSolver(model, hidden, found.scale), found.present
+
+    def expected(node: int) -> int:  # a token that the model was sure of leaves no gradient
+        return (
+            solver.best_token(node, found.values[node]) if present[node] else solver.likeliest[node]
+        )
+
+    return tree.leading_to(tree.best_end(end, expected) for end in ends)
+
+
+def _padding(model: Model, tree: SpanTree) -> Tensor:
+    """Return the last MLP's activations at the padding before records. It attends to nothing."""
+    adapter, tokenizer = model.decoder, model.tokenizer
+    pads = {0, tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0}  # whichever it was
+    places = {count - 1 for count in tree.padding.values()} or {0}
+    hidden = adapter.embed(*torch.tensor(list(product(pads, places))).T)
+    last = run_blocks(adapter, hidden, 0, lambda _, heads: torch.zeros_like(heads.query.flatten(1)))
+    return last.output.mlp_hidden
 
 
 def separate(activations: Tensor, update: Tensor, weight: Tensor) -> OutputGradients:
@@ -106,7 +151,7 @@ def separate(activations: Tensor, update: Tensor, weight: Tensor) -> OutputGradi
     edge = level / update.shape[1] * sum(size**0.5 for size in update.shape) ** 2
     complete = strongest <= 1.5 * edge + _FORWARD_ERROR**2 * float(target.square().sum())
     noise = inverse.diagonal() * level + _FORWARD_ERROR**2 * values.square().sum(1).max()
-    return OutputGradients(values, column_scale, noise, complete)
+    return OutputGradients(values, column_scale, noise, complete, level / update.shape[1])
 
 
 def _after_norm(
@@ -122,12 +167,10 @@ def _after_norm(
     along = (known * hidden).sum(1, keepdim=True) / (missing * hidden).sum(1, keepdim=True)
     values = known - along * missing
     noise = values.square().sum(1) / found.strength.clamp(min=1e-30)
-    return OutputGradients(values, torch.ones_like(found.scale), noise, found.complete)
+    return replace(found, values=values, scale=torch.ones_like(found.scale), noise=noise)
 
 
-def _classified_records(
-    model: Model, tree: PrefixTree, found: OutputGradients
-) -> Iterator[Sentence]:
+def _classified_records(model: Model, tree: SpanTree, found: OutputGradients) -> Iterator[Sentence]:
     ends = found.present.nonzero().flatten().tolist()
     if not found.complete:  # what was missed leaks faintly into the prefixes near it
         clear, leaves = found.strength > _FAR_ABOVE_NOISE, tree.leaves()
@@ -137,14 +180,14 @@ def _classified_records(
 
 
 def _predicted_records(
-    model: Model, tree: PrefixTree, found: OutputGradients, hidden: Tensor, most: int
+    model: Model, tree: SpanTree, found: OutputGradients, hidden: Tensor, most: int
 ) -> Iterator[Sentence]:
     solver = NextTokenSolver(model, hidden, found.scale)
     readings = {
         node: solver.read(
             node,
             found.values[node],
-            known=[tree.tokens[child] for child in tree.children(node)],
+            known=list(tree.children(node).values()),
             noise=float(found.noise[node]),
             # Otherwise the distance is not noise, and more tokens would only chase it.
             search=found.complete,
@@ -168,7 +211,7 @@ def _predicted_records(
     pending = [(node, found.complete) for node in tree.children(ROOT)]
     while pending:
         node, verified = pending.pop(0)
-        children = {tree.tokens[child]: child for child in tree.children(node)}
+        children = {token: child for child, token in tree.children(node).items()}
         # A token that the model was sure of leaves next to no gradient.
         sure = solver.confident[node]
         if node in readings:
@@ -177,6 +220,7 @@ def _predicted_records(
             following = dict.fromkeys(children or [solver.likeliest[node]], one_record)
         else:
             following = {solver.best_token(node, found.values[node]): one_record}
+        verified &= node not in tree.misses
         verified &= readings[node].exact if node in readings else sure or bool(children)
         # A faint extra token is an artifact, such as predictions that drift between local steps.
         faint = min(one_record, max(following.values(), default=0.0)) / 4

@@ -1,15 +1,18 @@
 """Growing a decoder's prefixes one position at a time, by the subspace test of `attack.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedsim.attacks.toolkit.attention import KeyValues, attend
-from fedsim.attacks.toolkit.prefix_tree import ROOT, PrefixTree
+from fedsim.attacks.inversion.dager.tree import SpanTree
+from fedsim.attacks.toolkit.blocks import KeyValues, attend, attend_one, run_blocks
+from fedsim.attacks.toolkit.deadline import time_left
+from fedsim.attacks.toolkit.prefix_tree import ROOT
 from fedsim.attacks.toolkit.subspace import InputSpan
-from fedsim.models.families.base import Role
+from fedsim.models.families.base import Attention, Role
 from fedsim.models.model import Model
 
 _MOST_EXCESS = 1.15  # prefixes over the rank, past which the test lets false ones through
@@ -19,6 +22,21 @@ _ROUGH_DIRECTIONS = 32
 _REPEAT_PENALTY = 8.0
 # A candidate passes the prefilter with a distance this small, or this far below the usual one.
 _PREFILTER_DISTANCE, _PREFILTER_RATIO = 50.0, 1 / 20
+_WIDEST, _NEAR_TIE = 10.0, 2.0  # times the tolerance; times the best sibling's distance
+_BEAM = 3
+
+
+class _Step(NamedTuple):
+    """The candidates at one position: the prefix that each extends, and its distance.
+
+    `penalized` is larger for a repeated token, and `cost` sums the log distances since the start.
+    """
+
+    prefix: Tensor
+    distance: Tensor
+    penalized: Tensor
+    cost: Tensor
+    first: bool
 
 
 @dataclass(frozen=True)
@@ -55,35 +73,84 @@ class PrefixSearch:
         """Growth stops at this many prefixes, or a weak signal would grow them forever."""
         return int(_MOST_EXCESS * self.rank) + 8
 
-    def grow(self, tolerance: float) -> tuple[PrefixTree, float]:
+    def grow(self, tolerance: float) -> tuple[SpanTree, float]:
         """Return the prefixes within `tolerance`, and the least distance that was turned down."""
-        adapter, tree = self.model.decoder, PrefixTree()
-        frontier, nearest_miss = [ROOT], torch.inf
+        tree, nearest_miss = SpanTree(), torch.inf
+
+        def within(step: _Step) -> Tensor:
+            nonlocal nearest_miss
+            misses = step.penalized[step.penalized >= tolerance]
+            nearest_miss = min([nearest_miss, *misses.tolist()])
+            return step.penalized < tolerance
+
+        self._extend(tree, within, tolerance, most=self.most)
+        return tree, nearest_miss
+
+    def grow_widely(self, tolerance: float, *, longest: int, most: int) -> SpanTree:
+        """Return more prefixes than there were, for the last MLP to choose from.
+
+        Text that repeats itself, as code does, has nearly dependent activations. True prefixes
+        then miss the span by as much as false ones elsewhere, but still by less than their
+        siblings. So a small beam goes on past the tolerance. Records may also start after padding.
+        """
+
+        def within_or_in_beam(step: _Step) -> Tensor:
+            if step.first:
+                return step.distance < tolerance
+            nothing = torch.full((int(step.prefix.max()) + 1,), torch.inf)
+            best = nothing.scatter_reduce(0, step.prefix, step.distance, "amin")[step.prefix]
+            near = (step.distance <= _NEAR_TIE * best) & (step.distance < _WIDEST * tolerance)
+            sure = (step.penalized < tolerance / 4) | ((step.distance == best) & (best < tolerance))
+            beam = step.cost.where(near & ~sure, torch.inf).argsort()[:_BEAM]
+            return sure.index_put((beam,), (near | sure)[beam])
+
+        tree = SpanTree()
+        for padding in range(longest if self.model.adapter.positions else 1):
+            self._extend(tree, within_or_in_beam, tolerance, most=most, start=padding, end=longest)
+        return tree
+
+    def _extend(
+        self,
+        tree: SpanTree,
+        accept: Callable[[_Step], Tensor],
+        tolerance: float,
+        *,
+        most: int,
+        start: int = 0,
+        end: int | None = None,
+    ) -> None:
+        """Add the records that begin at one position, until the tree has `most` nodes."""
+        adapter, frontier, cost = self.model.decoder, [ROOT], torch.zeros(1)
         first = adapter.start_block(0, adapter.embed(self.tokens[:1], 0), 0)
         empty = first.key[:, :, None][:, :, :0]
         past = [KeyValues(empty, empty)] * (max((block for block, _ in self.deeper), default=0) + 1)
-        for position in range(self.model.max_length):
+        for position in range(start, end or self.model.max_length):
             prefix, tokens, distances = self._prefilter(past[0], position)
-            if not len(prefix):
+            if not (len(prefix) and time_left()):
                 break
             past, deeper_distances = self._advance(past, prefix, tokens, position)
             # The geometric mean, because a true prefix can have a weak gradient in one layer.
             distance = torch.stack([*distances, *deeper_distances]).log().mean(0).exp()
-            if position:
-                repeats = tokens == torch.tensor([tree.tokens[node] for node in frontier])[prefix]
-                distance[repeats] *= _REPEAT_PENALTY
+            penalized = distance.clone()
+            if position > start:
+                repeats = tokens == torch.tensor([tree.edges[node][1] for node in frontier])[prefix]
                 if position == 1 and adapter.positions is None:  # its state is exactly the same
                     distance[repeats] = torch.inf
-            nearest_miss = min([nearest_miss, *distance[distance >= tolerance].tolist()])
+                penalized[repeats] = _REPEAT_PENALTY * distance[repeats]
 
-            count = min(int((distance < tolerance).sum()), self.most - len(tree))
-            if not count:
+            cost = cost[prefix] + distance.log()
+            accepted = accept(_Step(prefix, distance, penalized, cost, first=position == start))
+            if not (count := min(int(accepted.sum()), most - len(tree))):
                 break
-            kept = distance.topk(count, largest=False).indices.sort().values
+            order = penalized.where(accepted, torch.inf)
+            kept = order.topk(count, largest=False).indices.sort().values
             pairs = zip(prefix[kept].tolist(), tokens[kept].tolist(), strict=True)
             frontier = [tree.add(frontier[index], token) for index, token in pairs]
+            cost, found = cost[kept], zip(frontier, distance[kept].tolist(), strict=True)
+            tree.misses |= {node: far for node, far in found if far >= tolerance}
+            if position == start > 0:
+                tree.padding |= dict.fromkeys(frontier, start)
             past = [KeyValues(keys[kept], values[kept]) for keys, values in past]
-        return tree, nearest_miss
 
     def _prefilter(self, past: KeyValues, position: int) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the prefix index, token and span distance of each candidate that passes."""
@@ -95,11 +162,11 @@ class PrefixSearch:
             part.transpose(0, 1)
             for part in adapter.start_block(0, adapter.embed(self.tokens, position), position)[1:]
         )
-        room = 3 * len(past.keys) + 16 if position else len(self.tokens)
+        room = 3 * len(past.keys) + 16 if past.keys.shape[2] else len(self.tokens)
         found, distances, typical = [], [], []
         for start in range(0, len(past.keys), _PREFIXES_AT_ONCE):
             chunk = KeyValues(*(part[start : start + _PREFIXES_AT_ONCE] for part in past))
-            attended = attend(query, key, value, chunk).flatten(0, 1)
+            attended = attend(query, key, value, chunk)[0].flatten(0, 1)
             # A few null directions rule most out, at a fraction of the full test's cost.
             rough = (attended @ self.prefilter.null[:, -_ROUGH_DIRECTIONS:]).norm(dim=1)
             near = rough.argsort()[: 4 * room].sort().values
@@ -119,20 +186,19 @@ class PrefixSearch:
     ) -> tuple[list[KeyValues], list[Tensor]]:
         """Run candidates through the blocks. Return their pasts, and each deeper distance."""
         adapter, extended, distances = self.model.decoder, [], []
+
+        def attention(index: int, heads: Attention) -> Tensor:
+            own = KeyValues(*(part[prefix] for part in past[index]))
+            pairs = zip(own, (heads.key, heads.value), strict=True)
+            extended.append(KeyValues(*(torch.cat([a, b[:, :, None]], 2) for a, b in pairs)))
+            return attend_one(heads, own)[0]
+
         hidden = adapter.embed(tokens, position)
-        for index, (keys, values) in enumerate(past):
-            step = adapter.start_block(index, hidden, position)
-            query, key, value = (part[:, :, None] for part in step[1:])
-            own = KeyValues(keys[prefix], values[prefix])
-            block = adapter.finish_block(index, hidden, attend(query, key, value, own)[:, 0])
-            hidden = block.hidden
-            extended.append(
-                KeyValues(torch.cat([own.keys, key], 2), torch.cat([own.values, value], 2))
+        for index in range(len(past)):
+            _, heads, (mlp_input, _, hidden) = run_blocks(
+                adapter, hidden, position, attention, [index]
             )
-            inputs: dict[Role, Tensor] = {
-                "attention_in": step.layer_input,
-                "mlp_in": block.mlp_input,
-            }
+            inputs: dict[Role, Tensor] = {"attention_in": heads.layer_input, "mlp_in": mlp_input}
             for role, vectors in inputs.items():
                 if span := self.deeper.get((index, role)):
                     distances.append(span.distance(vectors))

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.inversion.decepticon.bins import Bins, centered
 from fedsim.attacks.inversion.decepticon.trap import FEATURES, Design, Trap
 from fedsim.attacks.toolkit.causes import distortions
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess, Sentence
 
 _MOST_PREFIXES = 1000  # of one length. Beyond that the bins are full, and most are false
