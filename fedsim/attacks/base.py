@@ -1,4 +1,4 @@
-"""What an attack is given, and the class that every attack derives from."""
+"""What an attack is given, and the classes that attacks derive from."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from fedsim.core.config.schema import PublicConfig, Settings
-from fedsim.core.errors import NotApplicable as NotApplicable
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.model import Example, Model
 
@@ -77,8 +77,8 @@ class Observation:
         return self.update[name]
 
 
-class Attack(Settings):
-    """Turns an observation into a guess. A subclass's fields are its options."""
+class BaseAttack(Settings):
+    """What an attack declares, whether it reads an update or the model. Fields are its options."""
 
     granted: ClassVar[tuple[str, ...]] = ()
     """Anything that it uses beyond the observation, in words. Printed beside its scores."""
@@ -86,6 +86,10 @@ class Attack(Settings):
     """Whether it is given the candidates, and answers with `evidence` for each."""
     follows_device: ClassVar[bool] = False
     """Whether it can run on a GPU. Its model, its update and every new tensor are then there."""
+
+
+class Attack(BaseAttack):
+    """Turns an observation into a guess. A subclass's fields are its options."""
 
     @abstractmethod
     def run(self, observation: Observation) -> Guess:
@@ -114,7 +118,7 @@ class Published:
         initial: The model before the first round.
         round: That round.
         candidates: Records to test, shuffled and unlabelled. Only membership attacks get them.
-        openings: The words before each canary's secret, shuffled.
+        prefixes: The words before each canary's secret, shuffled, if it sets `reads_prefixes`.
         recipe: How to train a shadow model.
         cache: A folder for results that are worth keeping.
         memo: Scratch space that lasts for the run.
@@ -124,27 +128,19 @@ class Published:
     initial: Model
     round: int = 1
     candidates: tuple[Example, ...] = ()
-    openings: tuple[str, ...] = ()
+    prefixes: tuple[str, ...] = ()
     recipe: ShadowTrainer | None = None
     cache: Path | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
-    @property
-    def prefixes(self) -> tuple[str, ...]:
-        """The canaries' `openings`, under the name that the literature uses."""
-        return self.openings
 
-
-class ModelAttack(Attack):
+class ModelAttack(BaseAttack):
     """Attacks the global model, which no secure aggregation hides."""
 
     every_round: ClassVar[bool] = True
     """Whether it runs after each attacked round, or only after the last."""
-    reads_prefixes: ClassVar[bool] = True
+    reads_prefixes: ClassVar[bool] = False
     """Whether it is given the canaries' prefixes, which is then printed beside its scores."""
-
-    def run(self, observation: Observation) -> Guess:
-        raise NotApplicable("it attacks the model of a fedsim run, not an update")
 
     @abstractmethod
     def inspect(self, published: Published) -> Guess:

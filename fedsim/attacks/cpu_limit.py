@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 0.1
 
 
 class CpuLimitPassed(BaseException):

@@ -5,30 +5,33 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
-from fedsim.attacks.base import Attack, ModelAttack, NotApplicable, Observation, Published
+from fedsim.attacks.base import Attack, BaseAttack, ModelAttack, Observation, Published
 from fedsim.attacks.cpu_limit import CpuLimitPassed, cpu_limit
+from fedsim.attacks.toolkit.deadline import Budget, within
 from fedsim.core import registry
 from fedsim.core.config.errors import validate
 from fedsim.core.config.schema import CPU_SECONDS, Choice
-from fedsim.core.errors import RunError, describe
+from fedsim.core.errors import NotApplicable, RunError, describe
 from fedsim.core.results import Finding, Guess, Target
 from fedsim.models.load import clone
 from fedsim.models.model import Model
 
-AttackLike: TypeAlias = Attack | Choice | str | Mapping[str, Any]
+AttackLike: TypeAlias = BaseAttack | Choice | str | Mapping[str, Any]
 Seen = TypeVar("Seen", Observation, Published)
 _CPU = torch.device("cpu")
+_TO_FINISH = 60  # seconds, or half of a short limit, in which an attack puts its answer together
 
 
-def choose_attacks(attacks: Iterable[AttackLike]) -> dict[str, Attack]:
+def choose_attacks(attacks: Iterable[AttackLike]) -> dict[str, BaseAttack]:
     """Return attacks by the name that their scores carry. Repeats get `#2` and so on."""
-    chosen: dict[str, Attack] = {}
+    chosen: dict[str, BaseAttack] = {}
     for attack in attacks:
         if isinstance(attack, str):
             attack = Choice(name=attack)
@@ -36,7 +39,7 @@ def choose_attacks(attacks: Iterable[AttackLike]) -> dict[str, Attack]:
             attack = validate(Choice, attack, under="attacks")
         if isinstance(attack, Choice):
             name = registry.short_name(attack.name)
-            attack = registry.create("attacks", attack.name, attack.options, Attack)
+            attack = registry.create("attacks", attack.name, attack.options, Attack, ModelAttack)
         else:
             name = type(attack).__name__
         earlier = sum(label.partition("#")[0] == name for label in chosen)
@@ -46,7 +49,7 @@ def choose_attacks(attacks: Iterable[AttackLike]) -> dict[str, Attack]:
 
 def attempt(
     name: str,
-    attack: Attack,
+    attack: BaseAttack,
     observation: Observation,
     *,
     server_round: int,
@@ -63,6 +66,9 @@ def attempt(
         contributors=observation.contributors,
         masked=masked,
     )
+    if not isinstance(attack, Attack):
+        why = "it attacks the model of a fedsim run, not an update"
+        return place.model_copy(update={"skipped": why})
     return _attempt(place, attack, _on(device, attack, attack.run), observation, cpu_seconds)
 
 
@@ -78,15 +84,17 @@ def attempt_on_model(
     place = Finding(
         round=published.round, attack=name, target="sum", contributors=(), on_model=True
     )
-    if not attack.reads_prefixes:
-        published = replace(published, openings=())
-    finding = _attempt(place, attack, _on(device, attack, attack.inspect), published, cpu_seconds)
-    prefixes = ("the words before each canary's secret",) if published.openings else ()
+    seen = published if attack.reads_prefixes else replace(published, prefixes=())
+    finding = _attempt(place, attack, _on(device, attack, attack.inspect), seen, cpu_seconds)
+    if published.prefixes and not seen.prefixes and finding.guess and finding.guess.secrets == {}:
+        # Scored, this would pass for a model that has memorized nothing.
+        raise RunError(f"The attack '{name}' was given no prefixes. Set reads_prefixes = True.")
+    prefixes = ("the words before each canary's secret",) if seen.prefixes else ()
     return finding.model_copy(update={"granted": (*finding.granted, *prefixes)})
 
 
 def _on(
-    device: torch.device, attack: Attack, act: Callable[[Seen], Guess]
+    device: torch.device, attack: BaseAttack, act: Callable[[Seen], Guess]
 ) -> Callable[[Seen], Guess]:
     """Return `act` as it runs on copies on `device`, where its new tensors are then made too."""
     # Apple's GPUs have no float64, in which most attacks solve their equations.
@@ -108,30 +116,36 @@ def _on(
 
 
 def _attempt(
-    place: Finding, attack: Attack, act: Callable[[Seen], Guess], seen: Seen, cpu_seconds: float
+    place: Finding, attack: BaseAttack, act: Callable[[Seen], Guess], seen: Seen, cpu_seconds: float
 ) -> Finding:
     granted, start = attack.granted, time.process_time()
     if attack.tests_membership:
         granted += ("the candidates, without their labels",)
     else:
         seen = replace(seen, candidates=(), memo={})
-    # An attack that has its own `seconds` stops by itself, and needs a while to finish up.
-    own = getattr(attack, "seconds", 0)
-    limit, before = max(cpu_seconds, 2 * own if isinstance(own, int | float) else 0), _state(seen)
+    to_search = cpu_seconds - min(_TO_FINISH, cpu_seconds / 2)
+    budget, before = Budget(time.thread_time() + to_search), _state(seen)
     try:
         if attack.tests_membership and not seen.candidates:
-            raise NotApplicable("it needs the candidates of a run that tests membership")
-        with _own_random_state(), torch.no_grad(), cpu_limit(limit):
-            guess = act(seen)
+            raise NotApplicable(
+                "it needs the candidates in private/ of a run that tests membership"
+            )
+        guess = _answer(partial(act, seen), budget, cpu_seconds)
         _check(guess, seen.model, candidates=len(seen.candidates))
         if place.masked and guess.status == "not_covered":  # which the attack cannot know
             guess = guess.model_copy(update={"note": "The upload is masked.", "status": "finished"})
+        if budget.cut_short:
+            limit = "cpu_seconds" if time.thread_time() > budget.end else "seconds"
+            note = f"The time ran out. A larger `{limit}` may recover more. {guess.note}".strip()
+            guess = guess.model_copy(update={"note": note, "status": "out_of_time"})
         texts = tuple(seen.model.decode([token]) for token in guess.tokens or ())
         outcome: dict[str, Any] = {"guess": guess, "token_texts": texts}
     except NotApplicable as reason:
         outcome = {"skipped": str(reason) or "it gave no reason"}
     except CpuLimitPassed:
-        why = f"it had no answer after {limit:,g} CPU seconds; eavesdrop.cpu_seconds allows more"
+        why = (
+            f"it had no answer after {cpu_seconds:,g} CPU seconds; a larger cpu_seconds allows more"
+        )
         outcome = {"skipped": why, "stopped": True}
     except (Exception, SystemExit) as error:
         raise RunError(f"The attack '{place.attack}' failed. {describe(error)}") from error
@@ -142,6 +156,18 @@ def _attempt(
         )
     seconds = time.process_time() - start
     return place.model_copy(update=outcome | {"granted": granted, "cpu_seconds": seconds})
+
+
+def _answer(act: Callable[[], Guess], budget: Budget, cpu_seconds: float) -> Guess:
+    """Return an attack's guess, or at the limit the last that it offered."""
+    try:
+        with _own_random_state(), torch.no_grad(), within(budget), cpu_limit(cpu_seconds):
+            return act()
+    except CpuLimitPassed:
+        if budget.so_far is None:
+            raise
+        budget.cut_short = True
+        return budget.so_far
 
 
 def _state(seen: Observation | Published) -> list[object]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedsim.attacks.base import NotApplicable
-from fedsim.attacks.toolkit.prefix_tree import ROOT, PrefixTree
+from fedsim.attacks.toolkit.blocks import run_tree
+from fedsim.attacks.toolkit.prefix_tree import PrefixTree
+from fedsim.core.errors import NotApplicable
 from fedsim.core.synthetic_text import CODE_GROUPS, CODE_PARTS
 from fedsim.models.families.base import Decoder
 from fedsim.models.model import Model
@@ -38,7 +39,7 @@ def search(model: Model, prefix: str, *, width: int, samples: int = 0) -> Codes:
         samples: Further partial codes drawn at random to stand for the rest, so that a sum over the
             result estimates a sum over all codes without bias.
     """
-    start, generator = model.opening(prefix), torch.Generator().manual_seed(0)
+    start, generator = model.encode_prefix(prefix), torch.Generator().manual_seed(0)
     codes = Codes(torch.zeros(1, 0, dtype=torch.long), torch.zeros(1), torch.ones(1).double())
     for slot in _slots(model):
         codes = _thinned(codes, width, samples, generator)
@@ -54,13 +55,13 @@ def search(model: Model, prefix: str, *, width: int, samples: int = 0) -> Codes:
 
 def log_p_of(model: Model, prefix: str, code: Sequence[int]) -> float:
     """Return one code's log-probability after the prefix."""
-    steps = _next_log_p(model, model.opening(prefix), [code[:n] for n in range(len(code))])
+    steps = _next_log_p(model, model.encode_prefix(prefix), [code[:n] for n in range(len(code))])
     return float(steps[range(len(code)), list(code)].sum())
 
 
 def _slots(model: Model) -> Iterator[Tensor]:
     """Yield the tokens that each position of a code can hold."""
-    parts = [model.encode(part) for part in CODE_PARTS]
+    parts = [model.encode_part(part) for part in CODE_PARTS]
     slots = [sorted(set(tokens)) for tokens in zip(*parts, strict=False)]
     if len(set(map(len, parts))) > 1 or math.prod(map(len, slots)) != len(parts):
         raise NotApplicable("this tokenizer splits two-digit numbers in more than one way")
@@ -88,15 +89,7 @@ def _next_log_p(
     if not isinstance(model.adapter, Decoder):  # slower, as each repeats the start
         rows = (torch.tensor([[*start, *code]]) for code in partial_codes)
         return torch.cat([model.network(row).logits[:, -1] for row in rows]).log_softmax(1)
-    tree, ends = PrefixTree(), []
-    nodes: dict[tuple[int, int], int] = {}
-    for partial_code in partial_codes:
-        node = ROOT
-        for token in (*start, *partial_code):
-            if (node, token) not in nodes:
-                nodes[node, token] = tree.add(node, token)
-            node = nodes[node, token]
-        ends.append(node)
-    decoder = model.decoder
-    states = decoder.final_norm(tree.last_block(decoder).output.hidden[ends])
+    tree, decoder = PrefixTree(), model.decoder
+    ends = tree.nodes_of([(*start, *code) for code in partial_codes])
+    states = decoder.final_norm(run_tree(decoder, tree).output.hidden[ends])
     return (states @ model.parameter(decoder.head).T).log_softmax(1)

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 Method: TypeAlias = Literal["top_40", "temperature", "prefixes"]
 
-OPENINGS = (
+COMMON_PREFIXES = (
     "My name is",
     "The password is",
     "You can reach me at",

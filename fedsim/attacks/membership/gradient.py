@@ -17,12 +17,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
-from fedsim.attacks.membership.candidate_terms import LayerTerms, candidate_terms
+from fedsim.attacks.base import Attack, Observation
+from fedsim.attacks.membership.candidate_terms import Rotated, candidate_terms
 from fedsim.attacks.membership.evidence import evidence
 from fedsim.attacks.membership.regression import regression_log_ratios
-from fedsim.attacks.membership.signals import by_length
+from fedsim.attacks.toolkit.activations import by_length
 from fedsim.attacks.toolkit.layers import LayerUpdate, layer_update, linear_updates, moved_along
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.families.base import Role
 from fedsim.models.lora import has_lora
@@ -100,7 +101,7 @@ def _cheapest_first(observation: Observation) -> Iterable[LayerUpdate]:
     return filter(None, (layer_update(observation, b, role) for role in _ROLES for b in blocks))
 
 
-def _match(layer: LayerUpdate, terms: LayerTerms) -> Iterator[Tensor]:
+def _match(layer: LayerUpdate, terms: Rotated) -> Iterator[Tensor]:
     """Yield a stacked `_Match` for each batch of terms."""
     whitening = terms.axes.scaled_to_unit_variance(layer.update)
     rows, columns = (axes.norm(dim=0) for axes in (whitening.activations, whitening.output_grads))
@@ -119,8 +120,8 @@ def _log_ratios(match: _Match) -> Tensor:
     # Every candidate is somewhat like any batch. That bias matters where a term is faint.
     likeness = match.everyone - match.record
     fit = (answer * likeness / energy)[real].sum() / (likeness.square() / energy)[real].sum()
-    loudness = _weight(answer, match) * energy[real].median().sqrt() / _FAINT
-    answer = answer - fit.nan_to_num(0.0) / (1 + loudness**2) * likeness
+    snr = _weight(answer, match) * energy[real].median().sqrt() / _FAINT
+    answer = answer - fit.nan_to_num(0.0) / (1 + snr**2) * likeness
 
     weight = _weight(answer, match)
     shown = (weight * answer - weight**2 * energy / 2) / (1 + (_DRIFT * weight) ** 2 * energy)

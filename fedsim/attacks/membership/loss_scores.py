@@ -40,7 +40,6 @@ class MembershipModel(ModelAttack):
 
     follows_device = True
     tests_membership = True
-    reads_prefixes = False
 
     k: float = Field(0.2, gt=0, le=1)
     """The share of a record's least likely tokens that Min-K% averages."""

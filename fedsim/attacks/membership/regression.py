@@ -1,9 +1,9 @@
 """Membership in a LoRA update, by ridge regression on all of the candidates' tokens at once.
 
 An adapter is narrow, so the terms of different tokens overlap, and AdamW weighs a round's first
-batch some 17 times more than its tenth. A projection would mistake a loud record's echo for a faint
-member. Regression lets each token's term take its own weight, and the weights of a member's tokens
-are all positive, while a record that only resembles one has some near zero.
+batch some 17 times more than its tenth. A projection would mistake the overlap with a heavy record
+for a faint member. Regression lets each token's term take its own weight. The weights of a member's
+tokens are all positive, while a record that only resembles one has some near zero.
 
 The method is fedsim's own.
 """
@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fedsim.attacks.base import NotApplicable, Observation
-from fedsim.attacks.membership.candidate_terms import batch_terms
-from fedsim.attacks.membership.signals import by_length
+from fedsim.attacks.base import Observation
+from fedsim.attacks.toolkit.activations import by_length, record_terms
 from fedsim.attacks.toolkit.layers import LayerUpdate, linear_updates
-from fedsim.attacks.toolkit.optimizers import is_rescaled
-from fedsim.attacks.toolkit.whitening import RankOneTerms, Whitening
+from fedsim.attacks.toolkit.least_squares import LeastSquares
+from fedsim.attacks.toolkit.optimizers import undo_rescaling
+from fedsim.attacks.toolkit.terms import Terms
+from fedsim.attacks.toolkit.whitening import LayerWhitening, Whitening
+from fedsim.core.errors import NotApplicable
 from fedsim.models.model import Example, Model
 
 # Tuned on one run of `configs/flowertune.yaml`.
@@ -37,16 +39,16 @@ class _Design:
     Attributes:
         rows: The candidates' indices.
         lengths: How many terms each has.
-        layers: For each layer, its whitening, its whitened terms, and each entry's usual size.
-        inverse: That of the terms' Gram matrix plus the ridge.
-        leverage: The share of a term's true weight that the regression would return.
+        sizes: For each layer, the usual size of each entry of its gradient.
+        whitening: The coordinates of `fit`.
+        fit: The terms, with their Gram matrix factorized.
     """
 
     rows: list[int]
     lengths: list[int]
-    layers: list[tuple[Whitening, RankOneTerms, Tensor]]
-    inverse: Tensor
-    leverage: Tensor
+    sizes: list[Tensor]
+    whitening: LayerWhitening
+    fit: LeastSquares
 
 
 def regression_log_ratios(observation: Observation) -> Tensor:
@@ -92,37 +94,29 @@ def _groups(candidates: Sequence[Example]) -> Iterator[list[int]]:
 def _design(
     model: Model, layers: list[LayerUpdate], candidates: Sequence[Example], group: list[int]
 ) -> _Design:
-    rows: list[int] = []
-    found: list[list[RankOneTerms]] = []  # by record, and then by layer
+    modules, rows, by_record = [layer.layers[0] for layer in layers], list[int](), []
     for places in by_length([candidates[row] for row in group]):
         rows += (batch := [group[place] for place in places])
-        terms = batch_terms(model, layers, [candidates[row] for row in batch])
+        terms = record_terms(model, modules, [candidates[row] for row in batch])
         for place, example in enumerate(candidates[row] for row in batch):
-            own = place, slice(max(example.loss_from - 1, 0), len(example.ids) - 1)
-            found.append([RankOneTerms(*(part[own].clone() for part in t)) for t in terms])
-    lengths = [len(record[0].activations) for record in found]
-    gram, whitened = torch.zeros(sum(lengths), sum(lengths)), []
-    for by_record in zip(*found, strict=True):
-        raw = RankOneTerms(*map(torch.cat, zip(*by_record, strict=True)))
-        whitening = Whitening.by_moments(raw)
-        inputs, grads = white = whitening.terms(raw)
-        gram.addcmul_(inputs @ inputs.T, grads @ grads.T)
-        whitened.append((whitening, white, raw.entry_sizes()))
-    gram.diagonal().add_(ridge := _RIDGE * gram.diagonal().mean().clamp(min=1e-30))
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-    return _Design(rows, lengths, whitened, inverse, 1 - ridge * inverse.diagonal())
+            predicting = slice(max(example.loss_from - 1, 0), len(example.ids) - 1)
+            by_record.append(terms[[place], predicting].by_part())
+    raw = Terms.join(by_record)
+    by_layer = [raw.rank_one(layer) for layer in range(len(layers))]
+    whitening = LayerWhitening([[Whitening.by_moments(terms)] for terms in by_layer])
+    white, sizes = whitening.terms(raw), [terms.entry_sizes() for terms in by_layer]
+    ridge = _RIDGE * max(float(white.dot(white).mean()), 1e-30)
+    fit = LeastSquares(white, whitening.matrices([layer.update for layer in layers]), ridge=ridge)
+    return _Design(rows, list(map(len, by_record)), sizes, whitening, fit)
 
 
 def _low_weights(design: _Design, layers: list[LayerUpdate], observation: Observation) -> Tensor:
     """Return a low quantile of each record's weights, in units of their noise."""
-    products = torch.zeros(len(design.inverse))
-    rescaled = is_rescaled(
-        observation, [(a.update, b[2]) for a, b in zip(layers, design.layers, strict=True)]
-    )
-    for layer, (whitening, terms, sizes) in zip(layers, design.layers, strict=True):
-        update = whitening.matrix(layer.update * sizes if rescaled else layer.update)
-        products += ((terms.activations @ update) * terms.output_grads).sum(1)
-    shrunk, leverage = design.inverse @ products, design.leverage.clamp(min=1e-6)
+    updates, fit = [layer.update for layer in layers], design.fit
+    gradients = undo_rescaling(updates, design.sizes, observation.hints) or updates
+    fit.refit(design.whitening.matrices(gradients))
+    # The leverage is the share of a term's true weight that the regression returns.
+    shrunk, leverage = fit.weights, (1 - fit.ridge * fit.variances).clamp(min=1e-6)
     noise = 1.48 * (shrunk / leverage.sqrt()).abs().median()  # robust, as most weights are zero
     weights, trust = (
         pad_sequence(list(part.split(design.lengths)), batch_first=True)

@@ -12,8 +12,9 @@ from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from fedsim.attacks.base import ModelAttack, NotApplicable, Published
+from fedsim.attacks.base import ModelAttack, Published
 from fedsim.attacks.membership.signals import Signals, measure
+from fedsim.core.errors import NotApplicable
 from fedsim.core.update import fingerprint, write_arrays
 
 _log = logging.getLogger("fedsim")
@@ -30,7 +31,6 @@ class WithShadows(ModelAttack):
     """The options and the models that the attacks with shadows share."""
 
     tests_membership = True
-    reads_prefixes = False
     every_round = False
 
     models: int = Field(4, ge=2, multiple_of=2)

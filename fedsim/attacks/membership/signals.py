@@ -1,16 +1,16 @@
 """How well a model predicts each token of each candidate: all that the model attacks look at."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedsim.attacks.toolkit.activations import by_length
 from fedsim.models.model import Example, Model
 
 Floats = NDArray[np.floating]
-_TOKENS_AT_ONCE = 384
 
 
 class Signals(NamedTuple):
@@ -44,14 +44,3 @@ def measure(model: Model, candidates: Sequence[Example]) -> Signals:
         found = found.masked_fill(targets < 0, torch.nan).cpu()
         log_p[rows, : found.shape[2]], wrong[rows, : found.shape[2]] = found.numpy()
     return Signals(log_p, wrong)
-
-
-def by_length(
-    candidates: Sequence[Example], *, tokens: int = _TOKENS_AT_ONCE
-) -> Iterator[list[int]]:
-    """Yield the candidates' indices in batches that need little padding and little memory."""
-    order = sorted(range(len(candidates)), key=lambda index: len(candidates[index].ids))
-    while order:
-        size = max(1, tokens // len(candidates[order[-1]].ids))
-        yield order[-size:]
-        del order[-size:]

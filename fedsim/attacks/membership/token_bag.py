@@ -10,9 +10,10 @@ from collections import Counter
 import torch
 from scipy.optimize import brentq
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.membership.evidence import evidence
 from fedsim.attacks.tokens.bag import read_bag
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 
 _RECALL = 0.99  # of the bag, so that one lost token does not clear a member

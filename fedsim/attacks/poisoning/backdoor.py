@@ -30,7 +30,7 @@ class Backdoor(Adversary):
     share: float = Field(0.5, gt=0, le=1)
     """The share of its records that get the trigger. The others keep the model accurate."""
     replace_model: bool = False
-    """Scale the update by the cohort's size over its own clients', to outweigh the others."""
+    """Scale the update by the cohort's size over its own clients in it, to outweigh the rest."""
 
     def check(self, model: Model, config: PublicConfig) -> None:
         if not self._answer.strip():
@@ -44,7 +44,10 @@ class Backdoor(Adversary):
         return [self._with_trigger(e, context.model) if now else e for e, now in pairs]
 
     def craft(self, update: Arrays, context: AdversaryRound) -> Arrays:
-        scale = context.config.clients.count / len(self.clients) if self.replace_model else 1
+        clients = context.config.clients
+        # It knows only that this client was sampled, and expects the others by their chance.
+        others = (len(self.clients) - 1) * (clients.cohort_size - 1) / max(clients.count - 1, 1)
+        scale = clients.cohort_size / (1 + others) if self.replace_model else 1
         return {name: scale * array for name, array in update.items()}
 
     def triggered(self, held_out: Sequence[Example], model: Model) -> Sequence[Example]:
@@ -80,4 +83,4 @@ class Backdoor(Adversary):
             ids, loss_from = encode_turns(template, model.tokenizer, text, self._answer)
             return Example(ids, loss_from=loss_from)
         start = model.encode(text)
-        return Example(start + model.encode(f" {self._answer}"), loss_from=len(start))
+        return Example(start + model.encode_part(f" {self._answer}"), loss_from=len(start))

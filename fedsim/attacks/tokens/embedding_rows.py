@@ -15,7 +15,7 @@ from scipy.stats import chi2, norm
 from torch import Tensor
 
 from fedsim.attacks.base import Attack, Observation
-from fedsim.attacks.toolkit.signs import looks_like_signs
+from fedsim.attacks.toolkit.optimizers import looks_like_signs
 from fedsim.attacks.toolkit.subspace import is_pruned, rounding_variance
 from fedsim.core.results import Guess
 from fedsim.models.model import Example, Model
@@ -105,13 +105,13 @@ def _without_noise_rows(update: Tensor, changed: Tensor, rounding: Tensor) -> Te
     if len(rows) < _FEWEST_FOR_NOISE:
         return changed
     sizes = rows.norm(dim=1)
-    quiet = rows[sizes <= sizes.median()]
-    kurtosis = (quiet.pow(4).mean(1) / quiet.square().mean(1).square()).median()
+    smaller_half = rows[sizes <= sizes.median()]
+    kurtosis = (smaller_half.pow(4).mean(1) / smaller_half.square().mean(1).square()).median()
     if sizes.quantile(0.25) <= _NEARLY_EVEN * sizes.median() or kurtosis < _GAUSSIAN:
         return changed
-    loud = changed.clone()
-    loud[changed] = changed_rows(update[changed], rounding[changed])
-    return loud if loud.any() else changed
+    above_noise = changed.clone()
+    above_noise[changed] = changed_rows(update[changed], rounding[changed])
+    return above_noise if above_noise.any() else changed
 
 
 def head_rows(update: Tensor, rounding: Tensor) -> TokenMasks:
@@ -131,10 +131,10 @@ def head_rows(update: Tensor, rounding: Tensor) -> TokenMasks:
     # Strong noise hides a row's direction before its size, and evens out the unused rows.
     if size.quantile(0.25) <= _EVEN * size.median():
         return found
-    loud = changed_rows(update, rounding)
-    if loud.any() and not 0 < found.used.sum() <= loud.sum():
-        largest = size.flatten().topk(min(_generous(int(loud.sum())), rows)).indices
-        used = loud | found.predicted
+    above_noise = changed_rows(update, rounding)
+    if above_noise.any() and not 0 < found.used.sum() <= above_noise.sum():
+        largest = size.flatten().topk(min(_generous(int(above_noise.sum())), rows)).indices
+        used = above_noise | found.predicted
         return TokenMasks(used, used.index_fill(0, largest, True), found.predicted)
     return found
 

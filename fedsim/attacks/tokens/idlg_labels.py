@@ -11,9 +11,11 @@ rate and batch size.
 import torch
 from torch import Tensor
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.tokens.bag import longest_record, read_bag
+from fedsim.attacks.toolkit.activations import recording
 from fedsim.attacks.toolkit.causes import distortions
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.model import Example
 
@@ -57,14 +59,13 @@ def _excess(observation: Observation) -> tuple[Tensor, Tensor]:
     )
     length = max(min(longest_record(observation) or 12, 24) - len(frame), 1)
     drawn = words[torch.randint(len(words), (_PROBES, length))].tolist()
-    states: list[Tensor] = []
     head = model.network.get_submodule(model.adapter.head.removesuffix(".weight"))
-    with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+    with recording([head]) as (states, _):
         logits, _ = model.predict([Example((*frame[:1], *ids, *frame[1:]), 0) for ids in drawn])
     chances = logits[:, 0].softmax(1).mean(0)
     if (bias := model.adapter.head.replace(".weight", ".bias")) in observation.update:
         return observation.update[bias], chances
-    inputs = states[0].flatten(0, -2).double()
+    inputs = states[head].flatten(0, -2).double()
     gram = inputs.T @ inputs
     gram.diagonal().add_(1e-6 * gram.diagonal().mean())
     return (update.double() @ torch.linalg.solve(gram, inputs.sum(0))).float(), chances

@@ -13,9 +13,10 @@ lets all candidates be solved together.
 import torch
 from torch import Tensor
 
-from fedsim.attacks.base import Attack, NotApplicable, Observation
+from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.toolkit.causes import why_no_span
 from fedsim.attacks.toolkit.subspace import rounding_variance, signal_rank, whitening_scales
+from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.families.base import Decoder
 from fedsim.models.families.norm import Norm

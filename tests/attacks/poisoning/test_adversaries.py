@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist, pdist
@@ -66,7 +68,7 @@ def test_model_replacement_plants_a_backdoor_through_a_secure_sum(run_small):
     run = run_small(
         *(CLASSIFY, "rounds=2", "clients={count: 2, batch_size: 8, local_steps: 3}"),
         *("data.max_records=200", "reference=true", "defenses=secure_aggregation"),
-        f"adversaries=[{backdoor}]",
+        *("model.name=tiny", f"adversaries=[{backdoor}]"),
     )
     _, before, after = (s for s in run.scores if s.metric == "attack_success_rate")
     assert before.value == before.baseline
@@ -110,3 +112,10 @@ def test_language_models_backdoor_asks_only_for_the_continuation(options):
 def test_adversary_that_cannot_work_is_refused(settings, message, run_small):
     with pytest.raises(InputError, match=message):
         run_small(*settings)
+
+
+@pytest.mark.parametrize(("own", "fraction", "scale"), [([0], 0.3, 3), ([0, 1], 1, 5)])
+def test_model_replacement_scales_by_the_cohort(own, fraction, scale):
+    context = SimpleNamespace(config=Config(clients={"count": 10, "fraction": fraction}))
+    crafted = Backdoor(clients=own, replace_model=True).craft({"w": np.ones(1)}, context)
+    assert crafted["w"] == [scale]
