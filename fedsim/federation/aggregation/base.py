@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 
 from fedsim.core.client_log import ClientLog
 from fedsim.core.config.schema import PublicConfig
+from fedsim.core.errors import InputError
 from fedsim.core.privacy import Guarantee
 from fedsim.core.update import Arrays
 from fedsim.defenses.base import Defense
@@ -20,8 +21,6 @@ class AggregationProtocol(Defense):
 
     stages: ClassVar[tuple[str, ...]] = ("upload",)
     """Where a client can drop out."""
-    hides_updates: ClassVar[bool] = False
-    """Whether uploads are masked or encrypted."""
     client_level: ClassVar[bool] = False
     """Whether it protects whole clients, which then all weigh the same."""
     samples_clients: ClassVar[bool] = False
@@ -44,3 +43,30 @@ class AggregationProtocol(Defense):
     def spent(self, config: PublicConfig, rounds: int) -> Guarantee | None:
         """Return each client's guarantee after this many rounds, if the protocol gives one."""
         return None
+
+
+class SumProtocol(AggregationProtocol):
+    """A protocol that hides each update, and opens only a sum of enough of them."""
+
+    hides_updates = True
+
+    threshold: int | None = None
+    """The fewest clients that can finish a round. Unset: the smallest majority of the cohort."""
+
+    def check_cohort(self, name: str, config: PublicConfig) -> None:
+        """Refuse a sum of one client, and a threshold that is not a majority."""
+        if (cohort := config.clients.cohort_size) < 2:
+            raise InputError(
+                f"defenses.{name}: the sum of one client hides nothing. Raise "
+                "clients.count or clients.fraction, so that each round has at least 2."
+            )
+        if self.threshold is not None and not cohort // 2 < self.threshold <= cohort:
+            raise InputError(
+                f"defenses.{name}.threshold: is {self.threshold}, but must be more "
+                f"than half and at most all of a round's {cohort} clients. "
+                f"Choose from {cohort // 2 + 1} to {cohort}."
+            )
+
+    def quorum(self, config: PublicConfig) -> int:
+        """Return the fewest clients in a sum."""
+        return config.clients.cohort_size // 2 + 1 if self.threshold is None else self.threshold

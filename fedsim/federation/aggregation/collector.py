@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -81,7 +81,7 @@ class Contribution:
     weight: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class RoundStats:
     """How a collection went.
 
@@ -94,12 +94,12 @@ class RoundStats:
         aborted: Why the round was given up, if it was.
     """
 
-    contributors: tuple[int, ...]
-    dropped: dict[int, str]
-    failures: int
-    passed_over: frozenset[int]
-    received_bytes: int
-    aborted: str
+    contributors: tuple[int, ...] = ()
+    dropped: dict[int, str] = field(default_factory=dict)
+    failures: int = 0
+    passed_over: frozenset[int] = frozenset()
+    received_bytes: int = 0
+    aborted: str = ""
 
 
 class Collector(ABC):
@@ -108,29 +108,18 @@ class Collector(ABC):
     def __init__(self, grid: Grid, context: RoundContext) -> None:
         self._grid, self._context = grid, context
         self._weights = {member.client: member.weight for member in context.cohort.values()}
-        self._contributors: list[int] = []
-        self._passed_over: set[int] = set()
-        self._dropped: dict[int, str] = {}
-        self._failures = self._received_bytes = 0
+        self._stats = RoundStats()
 
     def collect(self, messages: Iterable[Message]) -> Iterator[Upload | Contribution | RoundStats]:
         """Yield each upload that the server sees and each contribution, and last the statistics.
 
         They come one at a time, so that a round need not hold all its updates.
         """
-        aborted = ""
         try:
             yield from self._play(self._context.by_client(messages))
         except RoundAborted as reason:
-            aborted = str(reason)
-        yield RoundStats(
-            tuple(self._contributors),
-            self._dropped,
-            self._failures,
-            frozenset(self._passed_over),
-            self._received_bytes,
-            aborted,
-        )
+            self._stats.aborted = str(reason)
+        yield self._stats
 
     @abstractmethod
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
@@ -154,12 +143,12 @@ class Collector(ABC):
             try:
                 content = read(client, self._accept(early.pop(node, None)))
             except Unusable as reason:
-                self._dropped[client] = str(reason)
+                self._stats.dropped[client] = str(reason)
                 if not isinstance(reason, _Absent):
-                    self._failures += 1
+                    self._stats.failures += 1
             except (LookupError, ValueError, TypeError, EOFError):
-                self._dropped[client] = "its reply is malformed"
-                self._failures += 1
+                self._stats.dropped[client] = "its reply is malformed"
+                self._stats.failures += 1
             else:
                 yield client, content
 
@@ -169,7 +158,7 @@ class Collector(ABC):
         if reply.has_error():
             kind = _Absent if reply.error.code in _UNREACHABLE else Unusable
             raise kind(reply.error.reason or f"error {reply.error.code}")
-        self._received_bytes += sum(record.count_bytes() for record in reply.content.values())
+        self._stats.received_bytes += sum(record.count_bytes() for record in reply.content.values())
         return reply
 
 
@@ -178,7 +167,7 @@ class PlainCollector(Collector):
 
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
         for client, update in self._exchange(train_messages, self._read_update):
-            self._contributors.append(client)
+            self._stats.contributors += (client,)
             yield Upload(client, (client,), update)
             # The weight that it announced, whatever it claims now.
             yield Contribution(client, update, self._weights[client])

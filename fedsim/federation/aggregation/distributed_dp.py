@@ -19,6 +19,7 @@ from fedsim.federation.aggregation.secagg.plugin import Masking
 class DistributedDp(NoiseSettings, Masking):
     """Secure aggregation whose sum is private for each client, against the server too."""
 
+    display_name = "Distributed DP"
     client_level = True
     clients_add_noise = True
 
@@ -28,7 +29,7 @@ class DistributedDp(NoiseSettings, Masking):
     """How many clients may side with the server. A `sparse` graph is built for at least as many."""
 
     def check(self, config: PublicConfig) -> None:
-        self.check_masking("distributed_dp", config)
+        self.check_cohort("distributed_dp", config)
         if self._honest(config) < 1:
             raise InputError(
                 f"defenses.distributed_dp.colluding: a sum may have only {self.quorum(config)} "
@@ -48,11 +49,16 @@ class DistributedDp(NoiseSettings, Masking):
             "added after rounding, so ε holds through any dropouts that leave a sum. This assumes "
             "that the server follows the protocol and colludes with at most "
             f"{self.colluders(config)} clients.{self.graph_caveat(config)} Who took part is "
-            f"public. {self.noise_caveat}"
+            "public."
         )
 
     def protection(self, config: PublicConfig) -> Protection:
         return self.protects("client")
+
+    def own_guarantee(self, config: PublicConfig, *, records: int) -> Guarantee:
+        # A server that plays all the other clients leaves only this one's share of the noise.
+        share = self._multiplier(config) / self._honest(config) ** 0.5
+        return self.spend(share, rate=1.0, steps=config.rounds, discrete=True)
 
     def colluders(self, config: PublicConfig) -> int:
         return max(self.colluding, super().colluders(config))

@@ -17,7 +17,6 @@ from fedsim.core.privacy import Guarantee, Protection
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Upload, flatten, unflatten
 from fedsim.defenses.dp.client_level import clip_update
-from fedsim.defenses.dp.noise import Randomness
 from fedsim.defenses.dp.options import NoiseSettings
 from fedsim.federation.aggregation.base import AggregationProtocol
 from fedsim.federation.aggregation.collector import (
@@ -31,6 +30,8 @@ from fedsim.federation.aggregation.collector import (
 class DpFedAvg(NoiseSettings, AggregationProtocol):
     """Protect each client in the published model. The server still sees every update."""
 
+    display_name = "DP-FedAvg"
+    changes_update = False  # the server clips and adds noise only after it has read them
     client_level = True
     samples_clients = True
 
@@ -45,7 +46,7 @@ class DpFedAvg(NoiseSettings, AggregationProtocol):
             f"The global models of all rounds together are (ε, {self.delta:g})-differentially "
             "private for adding or removing one client with all its records. The server is "
             "trusted: it sees each update in the clear, and must keep secret whom it sampled. The "
-            f"number of clients is taken as public. {self.noise_caveat}"
+            "number of clients is taken as public."
         )
 
     def protection(self, config: PublicConfig) -> Protection:
@@ -55,9 +56,7 @@ class DpFedAvg(NoiseSettings, AggregationProtocol):
         return self.spend(self._multiplier(config), rate=config.clients.fraction, steps=rounds)
 
     def collector(self, grid: Grid, context: RoundContext, config: PublicConfig) -> Collector:
-        draws = self.randomness(derive_seed(context.seed, "dp_fedavg", context.round))
-        deviation = self._multiplier(config) * self.clip
-        return _NoisingCollector(grid, context, config, draws, clip=self.clip, deviation=deviation)
+        return _NoisingCollector(grid, context, config, self)
 
     def _multiplier(self, config: PublicConfig) -> float:
         return self.multiplier(rate=config.clients.fraction, steps=config.rounds)
@@ -65,25 +64,19 @@ class DpFedAvg(NoiseSettings, AggregationProtocol):
 
 class _NoisingCollector(PlainCollector):
     def __init__(
-        self,
-        grid: Grid,
-        context: RoundContext,
-        config: PublicConfig,
-        draws: Randomness,
-        *,
-        clip: float,
-        deviation: float,
+        self, grid: Grid, context: RoundContext, config: PublicConfig, defense: DpFedAvg
     ) -> None:
         super().__init__(grid, context)
-        self._clients, self._draws = config.clients, draws
-        self._clip, self._deviation = clip, deviation
+        self._clients, self._clip = config.clients, defense.clip
+        self._draws = defense.randomness(derive_seed(context.seed, "dp_fedavg", context.round))
+        self._deviation = defense._multiplier(config) * defense.clip
 
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
         context, clients = self._context, self._clients
         # Each client by a coin of its own, as the accountant assumes. Nobody may come up.
         drawn = self._draws.uniform(clients.count) < clients.fraction
         sampled = {client: message for client, message in train_messages.items() if drawn[client]}
-        self._passed_over = train_messages.keys() - sampled.keys()
+        self._stats.passed_over = frozenset(train_messages.keys() - sampled.keys())
 
         total = self._draws.normal(context.size).astype(np.float64) * self._deviation
         for item in super()._play(sampled):

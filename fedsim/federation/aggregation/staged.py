@@ -1,7 +1,7 @@
 """What the servers of masked and of encrypted sums have in common: asking stage by stage."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedsim.core.errors import RunError
 from fedsim.core.update import Upload, unflatten
 from fedsim.defenses.secagg.parameters import Encoding
+from fedsim.defenses.secagg.weighting import Weighting
 from fedsim.federation.aggregation.collector import (
     Collector,
     Contribution,
@@ -45,17 +46,19 @@ class StagedCollector(Collector):
         """Yield the mean, as the server sees it and as the round's one contribution."""
         fraction = sum(fractions[client] for client in survivors)
         values = self._encoding.decode(total, weight_fraction=fraction, clients=len(survivors))
-        mean, self._contributors = unflatten(values, self._context.layout), survivors
+        mean = unflatten(values, self._context.layout)
+        self._stats.contributors = tuple(survivors)
         yield Upload("sum", tuple(survivors), mean)
         yield Contribution(survivors[0], mean, sum(self._weights[c] for c in survivors))
+
+    def _weighting(self, clients: Collection[int]) -> Weighting:
+        return Weighting(self._weight_fractions(clients), sum(self._weights[c] for c in clients))
 
     def _weight_fractions(self, clients: Collection[int]) -> dict[int, float]:
         whole = sum(self._weights[client] for client in clients)
         return {client: self._weights[client] / whole for client in clients}
 
-    def _content(
-        self, payload: Mapping[int, bytes] | None = None, **settings: float | list[int]
-    ) -> RecordDict:
+    def _content(self, payload: Mapping[int, bytes] | None = None, **settings: Any) -> RecordDict:
         request = ConfigRecord({"round": self._context.round, **settings})
         return RecordDict({KEY: request, PAYLOAD: pack(payload or {})})
 

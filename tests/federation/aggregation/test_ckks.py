@@ -57,11 +57,14 @@ def test_round_is_aborted_if_the_key_holder_leaves(federate):
 
 def test_client_sends_nothing_in_the_clear(federate):
     federation = federate(protocol=Homomorphic())
-    assert all(reply.has_error() for reply in federation.grid.send_and_receive(federation.orders()))
+    replies = list(federation.grid.send_and_receive(federation.orders()))
+    assert [reply.has_error() and "encrypted" in reply.error.reason for reply in replies] == [
+        True
+    ] * 5
 
 
 def test_it_trains_lora_and_refuses_a_model_that_is_too_large(run_small):
     run = run_small("defenses=homomorphic", "model.lora={rank: 2}")
     assert run.server.rounds()[1].contributors == (0, 1, 2)
     with pytest.raises(InputError, match=r"would upload 1\d\d MB"):
-        run_small("defenses.homomorphic.max_megabytes=100")
+        run_small("model.name=tiny", "defenses.homomorphic.max_megabytes=100")

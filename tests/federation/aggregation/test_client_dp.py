@@ -73,7 +73,7 @@ def test_dp_fedavg_bounds_the_model_and_leaves_the_server_its_leak(run_small):
     (epsilon,) = (score for score in run.scores if score.metric == "epsilon")
     assert (epsilon.target, epsilon.value) == ("sum", pytest.approx(3.98, abs=0.02))
     assert min(s.value - s.baseline for s in run.scores if s.metric == "token_f1") > 0.3
-    assert "in the published model only" in run.report.read_text(encoding="utf-8")
+    assert "for the published model only" in run.report.read_text(encoding="utf-8")
 
 
 def test_distributed_dp_noises_the_sum_that_the_server_sees(run_small):

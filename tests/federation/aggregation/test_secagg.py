@@ -1,5 +1,6 @@
 """The whole protocol, through Flower messages."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim import InputError, RunError
+from fedsim.federation.aggregation.ckks.plugin import Homomorphic
 from fedsim.federation.aggregation.collector import RoundAborted
-from fedsim.federation.aggregation.secagg.messages import MASKED, PAYLOAD, Stage
+from fedsim.federation.aggregation.secagg.messages import KEY, MASKED, PAYLOAD, Stage
 from fedsim.federation.aggregation.secagg.plugin import SecureAggregation
+from fedsim.federation.aggregation.staged import StagedCollector
 from fedsim.federation.serde import to_record
 
 
@@ -143,3 +146,55 @@ def test_malicious_server_isolates_a_client_unless_masks_are_bound_to_the_model(
     found, victims = read(bound=False)
     assert found == victims
     assert not read(bound=True)[0]
+
+
+@pytest.mark.parametrize("protocol", [SecureAggregation(), Homomorphic()], ids=["masks", "ckks"])
+@pytest.mark.parametrize(
+    ("shares", "reason"),
+    [
+        ((1, 1e-30, 1e-30), "only 1 of the sum's clients"),
+        ((0.998, 0.001, 0.001), "does not follow from its weight"),
+        ((2, -0.5, -0.5), "not positive"),
+        ((0.25,) * 4, "more clients than a round has"),
+    ],
+)
+def test_clients_refuse_false_shares_of_the_mean(protocol, shares, reason, federate, monkeypatch):
+    monkeypatch.setattr(StagedCollector, "_weight_fractions", lambda *_: dict(enumerate(shares)))
+    federation = federate(protocol=protocol, count=3)
+    with pytest.raises(RoundAborted):
+        federation.round()
+    assert [reason in why for why in federation.stats.dropped.values()] == [True] * 3
+    assert federation.heard == []
+
+
+def test_masks_do_not_cancel_if_clients_get_different_lists_of_shares(federate):
+    """Each list is true about its own client, and shrinks all but client 0."""
+    federation = federate(count=3)
+    deliver = federation.grid._deliver
+
+    def forge(message):
+        request = message.content[KEY]
+        if request["stage"] == Stage.UPLOAD and (own := message.metadata.dst_node_id - 100):
+            total = 1e12
+            share = federation.clients[own].weight / total
+            request["shares"] = [share if c == own else (1 - share) / 2 for c in range(3)]
+            request["total"] = total
+        return deliver(message)
+
+    federation.grid._deliver = forge
+    mean = federation.round()
+    assert federation.stats.contributors == (0, 1, 2)
+    assert abs(np.corrcoef(mean, federation.clients[0].values)[0, 1]) < 0.1
+
+
+def test_sum_is_not_opened_if_too_few_of_its_survivors_count(federate):
+    def weighing(*weights, drops=None):
+        federation = federate(drops, count=3)
+        pairs = zip(federation.clients, weights, strict=True)
+        federation.clients[:] = [replace(client, weight=weight) for client, weight in pairs]
+        return federation
+
+    check_round(weighing(5000, 1, 2), {})
+    check_round(weighing(10**6, 10**6, 1), {})
+    with pytest.raises(RoundAborted, match="unmask stage"):
+        weighing(10**6, 10**6, 1, drops={0: Stage.UPLOAD}).round()

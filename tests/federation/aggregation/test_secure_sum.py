@@ -1,5 +1,6 @@
 """Secure aggregation inside an app that is not fedsim's."""
 
+import copy
 import runpy
 
 import numpy as np
@@ -57,6 +58,48 @@ def test_too_few_clients_or_a_plain_server_get_nothing(caplog):
     assert not train(stock_grid([SECURE.mod], broken=(0, 1)), secure=True)
     assert "fewer than the threshold" in caplog.text
     assert not train(stock_grid([SECURE.mod]), secure=False)
+
+
+def tampered(change):
+    """Train while `change` edits the first message of each round to the last client."""
+    grid = stock_grid([SECURE.mod])
+    deliver = grid._deliver
+
+    def forge(message):
+        message = copy.deepcopy(message)
+        if message.metadata.dst_node_id == 102 and "secure-sum.hold" in message.content:
+            change(message.content)
+        return deliver(message)
+
+    grid._deliver = forge
+    return train(grid, secure=True)["w"].numpy()
+
+
+def test_masks_are_bound_to_the_weights_that_each_client_was_sent():
+    def other_weights(content):
+        content["arrays"]["w"] = Array(content["arrays"]["w"].numpy() + 1)
+
+    honest = tampered(lambda content: None)
+    assert np.abs(tampered(other_weights) - honest).mean() > 0.2
+
+
+def test_server_can_neither_coarsen_a_clients_scale_nor_ask_for_its_loss(caplog):
+    tampered(lambda content: content["secure-sum.hold"].update({"cohort": 2**31 - 600}))
+    assert "Node 102 dropped out: Refused" in caplog.text
+    with pytest.raises(InputError, match="weighted_by_key='loss'"):
+        SECURE.wrap(stock_grid(), FedAvg(weighted_by_key="loss"))
+
+
+def test_masks_of_a_client_that_drops_out_before_its_upload_are_removed():
+    def gone(message, context, call_next):
+        stage = message.content.get("secure-aggregation", {}).get("stage")
+        if (stage, context.node_config["partition-id"]) == ("upload", 1):
+            raise ConnectionError
+        return call_next(message, context)
+
+    masked = train(stock_grid([gone, SECURE.mod]), secure=True)
+    plain = train(stock_grid(broken=(1,)), secure=False)
+    np.testing.assert_allclose(masked["w"].numpy(), plain["w"].numpy(), atol=1e-6)
 
 
 def test_settings_that_would_mislead_are_refused():

@@ -7,11 +7,8 @@ from flwr.app import Message, RecordDict
 from fedsim.core.update import Upload
 from fedsim.defenses.ckks import EncryptedSum
 from fedsim.federation.aggregation.ckks.messages import BLOCKS, pack, unpack
-from fedsim.federation.aggregation.collector import (
-    Contribution,
-    RoundAborted,
-)
-from fedsim.federation.aggregation.secagg.messages import Stage
+from fedsim.federation.aggregation.collector import Contribution, RoundAborted
+from fedsim.federation.aggregation.secagg.messages import Stage, weighting_settings
 from fedsim.federation.aggregation.staged import StagedCollector
 
 
@@ -21,9 +18,9 @@ class EncryptedCollector(StagedCollector):
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
         holder, public, total = self._get_key(train_messages)
         present = [client for client in train_messages if client >= holder]
-        fractions, key, requests = self._weight_fractions(present), pack([public]), {}
+        weighting, key, requests = self._weighting(present), pack([public]), {}
         for client in present:
-            stage = self._content(weight_fraction=fractions[client])
+            stage = self._content(**weighting_settings(weighting))
             requests[client] = RecordDict({**train_messages[client].content, **stage, BLOCKS: key})
 
         def add(client: int, reply: Message) -> None:
@@ -36,7 +33,7 @@ class EncryptedCollector(StagedCollector):
         self._ask(Stage.UNMASK, notices, lambda client, reply: None)
         request = RecordDict({**self._content(survivors=survivors), BLOCKS: pack(total.blocks())})
         for _, integers in self._send(Stage.UNMASK, {holder: request}, self._read_integers):
-            yield from self._open_sum(integers, survivors, fractions)
+            yield from self._open_sum(integers, survivors, weighting.shares)
             return
         raise RoundAborted(f"client {holder}, which held the key, did not decrypt the sum")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
@@ -18,6 +19,7 @@ from fedsim.federation.aggregation.secagg.messages import (
     OUT_OF_RANGE,
     Stage,
     is_training,
+    read_weighting,
 )
 from fedsim.federation.aggregation.secagg.mod import accept_survivors, encoded_update
 
@@ -38,6 +40,7 @@ class EncryptingMod:
         if KEY not in message.content:
             raise Refused("this client sends its update only encrypted")
         request, answer = message.content.config_records[KEY], RecordDict()
+        client = int(context.node_config["partition-id"])
         match Stage(cast(str, request["stage"])):
             case Stage.ADVERTISE:
                 secret, public = ckks.new_keys()
@@ -46,14 +49,16 @@ class EncryptingMod:
             case Stage.UPLOAD:
                 (public,) = unpack(message.content)
                 del message.content[BLOCKS]  # the app takes the first arrays for the weights
+                weighting = read_weighting(request)
+                weighting.check(threshold=self.quorum, cohort=self.encoding.cohort)
+                training = partial(train, message, context)
                 try:
-                    values = encoded_update(self.encoding, message, lambda: train(message, context))
+                    values = encoded_update(self.encoding, weighting, client, message, training)
                     answer[BLOCKS] = pack(ckks.encrypt(public, values))
                 except OutOfRange as error:
                     answer[KEY] = ConfigRecord({OUT_OF_RANGE: str(error)})
             case Stage.UNMASK:
-                client_log = self.client_log(int(context.node_config["partition-id"]))
-                accept_survivors(request, self.quorum, client_log)
+                accept_survivors(request, self.quorum, self.client_log(client))
                 if BLOCKS in message.content:
                     answer[MASKED] = _decrypt(message, context)
             case stage:

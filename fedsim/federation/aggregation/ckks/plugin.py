@@ -12,25 +12,20 @@ from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import InputError
 from fedsim.defenses.ckks import BYTES_A_VALUE
 from fedsim.defenses.secagg.fixed_point import FixedPoint
-from fedsim.federation.aggregation.base import AggregationProtocol
+from fedsim.federation.aggregation.base import SumProtocol
 from fedsim.federation.aggregation.ckks.collector import EncryptedCollector
 from fedsim.federation.aggregation.ckks.mod import EncryptingMod
-from fedsim.federation.aggregation.collector import (
-    Collector,
-    RoundContext,
-)
+from fedsim.federation.aggregation.collector import Collector, RoundContext
 from fedsim.federation.aggregation.secagg.messages import Stage
-from fedsim.federation.aggregation.secagg.plugin import check_cohort, threshold_or_majority
 
 
-class Homomorphic(AggregationProtocol):
+class Homomorphic(SumProtocol):
     """Encrypt every update with CKKS. The server adds them, and one client decrypts the sum."""
 
+    display_name = "Homomorphic aggregation"
+    changes_update = False
     stages = (Stage.ADVERTISE, Stage.UPLOAD, Stage.UNMASK)
-    hides_updates = True
 
-    threshold: int | None = None
-    """The fewest clients that can finish a round. Unset: the smallest majority of the cohort."""
     max_value: PositiveFloat = 1.0
     """The largest size of one entry of an update. A smaller bound gives a finer scale."""
     max_megabytes: PositiveFloat = 500
@@ -39,7 +34,7 @@ class Homomorphic(AggregationProtocol):
     def check(self, config: PublicConfig) -> None:
         if not find_spec("tenseal"):
             raise InputError("defenses.homomorphic: needs TenSEAL. Install fedsim's [ckks] extra.")
-        check_cohort("homomorphic", config.clients.cohort_size, self.threshold)
+        self.check_cohort("homomorphic", config)
 
     def check_update(self, config: PublicConfig, *, values: int) -> None:
         if (megabytes := values * BYTES_A_VALUE / 1e6) > self.max_megabytes:
@@ -53,19 +48,16 @@ class Homomorphic(AggregationProtocol):
         return (
             "The server adds ciphertexts and holds no secret key. Each round, the first client "
             "that answers makes the key and decrypts the weighted sum over at least "
-            f"{self._threshold(config)} clients. That client and the server both learn the sum, "
+            f"{self.quorum(config)} clients. That client and the server both learn the sum, "
             "which is not private. This assumes that the server follows the protocol and does not "
             "collude with that client, whose key would open every upload."
         )
 
     def collector(self, grid: Grid, context: RoundContext, config: PublicConfig) -> Collector:
-        return EncryptedCollector(grid, context, self._encoding(config), self._threshold(config))
+        return EncryptedCollector(grid, context, self._encoding(config), self.quorum(config))
 
     def client_mod(self, config: PublicConfig, client_log: Callable[[int], ClientLog]) -> Mod:
-        return EncryptingMod(self._encoding(config), self._threshold(config), client_log)
-
-    def _threshold(self, config: PublicConfig) -> int:
-        return threshold_or_majority(self.threshold, config.clients.cohort_size)
+        return EncryptingMod(self._encoding(config), self.quorum(config), client_log)
 
     def _encoding(self, config: PublicConfig) -> FixedPoint:
         return FixedPoint(self.max_value, config.clients.cohort_size)

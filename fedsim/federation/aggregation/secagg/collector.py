@@ -19,7 +19,13 @@ from fedsim.federation.aggregation.collector import (
     RoundContext,
     Unusable,
 )
-from fedsim.federation.aggregation.secagg.messages import Stage, model_hash, public_keys, unpack
+from fedsim.federation.aggregation.secagg.messages import (
+    Stage,
+    model_hash,
+    public_keys,
+    unpack,
+    weighting_settings,
+)
 from fedsim.federation.aggregation.staged import StagedCollector
 
 
@@ -43,10 +49,11 @@ class MaskingCollector(StagedCollector):
             lambda client, reply: _read_payload(reply, (near[client] & keys.keys()) - {client}),
         )
 
-        fractions, requests = self._weight_fractions(boxes), {}
+        weighting, requests = self._weighting(boxes), {}
+        fractions, settings = weighting.shares, weighting_settings(weighting)
         for client, peers in boxes.items():
             inbox = {peer: boxes[peer][client] for peer in peers if peer in boxes}
-            requests[client] = self._content(inbox, weight_fraction=fractions[client])
+            requests[client] = self._content(inbox, **settings)
             requests[client].update(train_messages[client].content)
         total, survivors = np.zeros(context.size, np.uint32), []
         for client, masked in self._send(Stage.UPLOAD, requests, self._read_upload):
@@ -64,6 +71,7 @@ class MaskingCollector(StagedCollector):
         )
         # Only a dropout's masks are rebuilt, so only then is the hash needed.
         hashed = parameters.bind_to_model and len(survivors) < len(boxes)
+        model = self._model_hash(train_messages[survivors[0]]) if hashed else ""
         try:
             remove_masks(
                 total,
@@ -72,11 +80,14 @@ class MaskingCollector(StagedCollector):
                 revealed=revealed,
                 threshold=parameters.threshold,
                 neighbors=near,
-                model=model_hash(train_messages[survivors[0]].content) if hashed else "",
+                binding=weighting.digest + model,
             )
         except ValueError as reason:
             raise RoundAborted(str(reason)) from None
         yield from self._open_sum(total, survivors, fractions)
+
+    def _model_hash(self, sent: Message) -> str:
+        return model_hash(sent.content)
 
     def _read_upload(self, client: int, reply: Message) -> NDArray[np.uint32]:
         self._require_in_range(client, reply, defense="secure_aggregation")

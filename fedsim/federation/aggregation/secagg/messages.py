@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import cast
+from typing import Any, cast
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fedsim.defenses.secagg.client import PublicKeys
+from fedsim.defenses.secagg.weighting import Weighting
 
 KEY = "secure-aggregation"
 """The `ConfigRecord` with the stage and its settings."""
@@ -41,6 +42,18 @@ def model_hash(content: RecordDict) -> str:
             digest.update(f"{len(name)} {name} {len(record[name].data)} ".encode())
             digest.update(record[name].data)
     return digest.hexdigest()
+
+
+def weighting_settings(weighting: Weighting) -> dict[str, Any]:
+    """Encode the shares of the mean, for a stage's settings."""
+    clients, shares = list(weighting.shares), list(map(float, weighting.shares.values()))
+    return {"clients": clients, "shares": shares, "total": weighting.total}
+
+
+def read_weighting(request: ConfigRecord) -> Weighting:
+    """Decode them."""
+    sent = cast(Mapping[str, Any], request)
+    return Weighting(dict(zip(sent["clients"], sent["shares"], strict=True)), sent["total"])
 
 
 def pack(by_client: Mapping[int, bytes]) -> ConfigRecord:

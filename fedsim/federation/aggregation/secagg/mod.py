@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedsim.core.client_log import ClientLog
 from fedsim.defenses.secagg.client import Participant, Refused
 from fedsim.defenses.secagg.fixed_point import OutOfRange
 from fedsim.defenses.secagg.parameters import Encoding, SecAggParameters
+from fedsim.defenses.secagg.weighting import Weighting, require_counting
 from fedsim.federation.aggregation.secagg.messages import (
     KEY,
     MASKED,
@@ -23,6 +25,7 @@ from fedsim.federation.aggregation.secagg.messages import (
     model_hash,
     pack,
     public_keys,
+    read_weighting,
     unpack,
 )
 from fedsim.federation.serde import FOR_MOD, arrays_in, to_array
@@ -30,10 +33,14 @@ from fedsim.federation.serde import FOR_MOD, arrays_in, to_array
 
 @dataclass(frozen=True)
 class MaskingMod:
-    """Plays four stages. The parameters are the client's own, so no server can weaken them."""
+    """Plays four stages. The parameters are the client's own, so no server can weaken them.
+
+    `model` is the hash of the weights, if they came before the stages.
+    """
 
     parameters: SecAggParameters
     client_log: Callable[[int], ClientLog] | None
+    model: str | None = None
 
     def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
         if not is_training(message):
@@ -53,13 +60,19 @@ class MaskingMod:
                 keys = b"".join(participant.advertise())
                 answer = RecordDict({PAYLOAD: pack({participant.client: keys})})
             case Stage.SHARE:
-                answer = RecordDict(
-                    {PAYLOAD: pack(participant.share(public_keys(message.content)))}
-                )
+                boxes = participant.share(public_keys(message.content))
+                answer = RecordDict({PAYLOAD: pack(boxes)})
             case Stage.UPLOAD:
-                answer = self._upload(participant, message, lambda: train(message, context))
+                weighting = read_weighting(request)
+                weighting.check(threshold=self.parameters.threshold, cohort=self.parameters.cohort)
+                training = partial(train, message, context)
+                answer = self._upload(participant, weighting, message, training)
+                state["counting"] = weighting.counting
             case Stage.UNMASK:
-                shares = participant.unmask(cast(list[int], request["survivors"]))
+                survivors = cast(list[int], request["survivors"])
+                shares = participant.unmask(survivors)
+                counting = set(survivors).intersection(cast(list[int], state["counting"]))
+                require_counting(counting, threshold=self.parameters.threshold)
                 client_log = self.client_log(participant.client) if self.client_log else None
                 accept_survivors(request, self.parameters.quorum, client_log)
                 return Message(RecordDict({PAYLOAD: pack(shares)}), reply_to=message)
@@ -80,27 +93,37 @@ class MaskingMod:
         return Participant.model_validate_json(cast(str, state["participant"]))
 
     def _upload(
-        self, participant: Participant, request: Message, train: Callable[[], Message]
+        self,
+        participant: Participant,
+        weighting: Weighting,
+        message: Message,
+        train: Callable[[], Message],
     ) -> RecordDict:
-        model = model_hash(request.content) if self.parameters.bind_to_model else ""
+        encoding, binding = self.parameters.encoding, weighting.digest
+        if self.parameters.bind_to_model:
+            binding += self.model or model_hash(message.content)
         try:
-            vector = encoded_update(self.parameters.encoding, request, train)
+            vector = encoded_update(encoding, weighting, participant.client, message, train)
         except OutOfRange as error:
             return RecordDict({KEY: ConfigRecord({OUT_OF_RANGE: str(error)})})
-        participant.mask(vector, unpack(request.content), model=model)
+        participant.mask(vector, unpack(message.content), binding=binding)
         return RecordDict({MASKED: ArrayRecord({MASKED: to_array(vector)})})
 
 
 def encoded_update(
-    encoding: Encoding, request: Message, train: Callable[[], Message]
+    encoding: Encoding,
+    weighting: Weighting,
+    client: int,
+    message: Message,
+    train: Callable[[], Message],
 ) -> NDArray[np.uint32]:
-    """Have the app train, and return its update as integers, or raise `OutOfRange`."""
-    request.content[FOR_MOD] = ConfigRecord()
+    """Have the app train, and return its part of the mean as integers, or raise `OutOfRange`."""
+    message.content[FOR_MOD] = ConfigRecord()
     if (trained := train()).has_error():
         raise RuntimeError(trained.error.reason)
-    fraction = cast(float, request.content.config_records[KEY]["weight_fraction"])
-    update = arrays_in(trained)
-    return encoding.encode([update[name] for name in sorted(update)], weight_fraction=fraction)
+    weight = cast(float, trained.content.metric_records["metrics"]["num-examples"])
+    update, share = arrays_in(trained), weighting.own_share(client, weight)
+    return encoding.encode([update[name] for name in sorted(update)], weight_fraction=share)
 
 
 def accept_survivors(request: ConfigRecord, quorum: int, client_log: ClientLog | None) -> None:

@@ -14,11 +14,8 @@ from fedsim.core.errors import InputError
 from fedsim.defenses.secagg.fixed_point import FixedPoint
 from fedsim.defenses.secagg.graph import sparse_parameters
 from fedsim.defenses.secagg.parameters import Encoding, SecAggParameters
-from fedsim.federation.aggregation.base import AggregationProtocol
-from fedsim.federation.aggregation.collector import (
-    Collector,
-    RoundContext,
-)
+from fedsim.federation.aggregation.base import SumProtocol
+from fedsim.federation.aggregation.collector import Collector, RoundContext
 from fedsim.federation.aggregation.secagg.collector import MaskingCollector
 from fedsim.federation.aggregation.secagg.messages import Stage
 from fedsim.federation.aggregation.secagg.mod import MaskingMod
@@ -37,34 +34,11 @@ class Bounds(Settings):
         return {name: math.floor(share * cohort + 1e-9) for name, share in self}
 
 
-def check_cohort(name: str, cohort: int, threshold: int | None) -> None:
-    """Refuse a sum of one client, and a threshold that is not a majority."""
-    if cohort < 2:
-        raise InputError(
-            f"defenses.{name}: the sum of one client hides nothing. Raise "
-            "clients.count or clients.fraction, so that each round has at least 2."
-        )
-    if threshold is not None and not cohort // 2 < threshold <= cohort:
-        raise InputError(
-            f"defenses.{name}.threshold: is {threshold}, but must be more "
-            f"than half and at most all of a round's {cohort} clients. "
-            f"Choose from {cohort // 2 + 1} to {cohort}."
-        )
-
-
-def threshold_or_majority(threshold: int | None, cohort: int) -> int:
-    """Return the threshold that was set, or else the smallest majority."""
-    return cohort // 2 + 1 if threshold is None else threshold
-
-
-class Masking(AggregationProtocol):
+class Masking(SumProtocol):
     """A protocol that sums under pairwise masks. A subclass chooses the encoding."""
 
     stages = tuple(Stage)
-    hides_updates = True
 
-    threshold: int | None = None
-    """The fewest clients that can finish a round. Unset: the smallest majority of the cohort."""
     sparse: Bounds | None = None
     """Mask with a few neighbors, derived from `{dropouts: 0.1, colluding: 0.05}`."""
     bind_to_model: bool = True
@@ -74,20 +48,18 @@ class Masking(AggregationProtocol):
     def encoding(self, config: PublicConfig) -> Encoding:
         """Return how updates become integers."""
 
-    def check_masking(self, name: str, config: PublicConfig) -> None:
-        """Raise `InputError` if the cohort and the options do not fit."""
-        check_cohort(name, config.clients.cohort_size, self.threshold)
+    def check_cohort(self, name: str, config: PublicConfig) -> None:
+        super().check_cohort(name, config)
         if self.sparse and self.threshold is not None:
             raise InputError(
                 f"defenses.{name}: 'sparse' derives the threshold from its dropouts. Remove one."
             )
 
     def quorum(self, config: PublicConfig) -> int:
-        """Return the fewest clients in a sum."""
         cohort = config.clients.cohort_size
         if self.sparse:
             return cohort - self.sparse.counts(cohort)["dropouts"]
-        return threshold_or_majority(self.threshold, cohort)
+        return super().quorum(config)
 
     def colluders(self, config: PublicConfig) -> int:
         """Return how many clients may side with the server. A sparse graph is built for them."""
@@ -125,11 +97,14 @@ class Masking(AggregationProtocol):
 class SecureAggregation(Masking):
     """Mask every update, so that the server learns only a round's sum."""
 
+    display_name = "Secure aggregation"
+    changes_update = False
+
     max_value: PositiveFloat = 1.0
     """The largest size of one entry of an update. A smaller bound gives a finer scale."""
 
     def check(self, config: PublicConfig) -> None:
-        self.check_masking("secure_aggregation", config)
+        self.check_cohort("secure_aggregation", config)
 
     def encoding(self, config: PublicConfig) -> FixedPoint:
         return FixedPoint(self.max_value, config.clients.cohort_size)

@@ -7,7 +7,7 @@ weight in the mean, which the encoding needs in advance.
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import (
@@ -26,6 +26,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedsim.core.errors import InputError
 from fedsim.core.update import Upload
+from fedsim.defenses.secagg.client import Refused
 from fedsim.defenses.secagg.fixed_point import FixedPoint
 from fedsim.defenses.secagg.parameters import SecAggParameters
 from fedsim.federation.aggregation.collector import (
@@ -36,7 +37,7 @@ from fedsim.federation.aggregation.collector import (
     Unusable,
 )
 from fedsim.federation.aggregation.secagg.collector import MaskingCollector
-from fedsim.federation.aggregation.secagg.messages import is_training
+from fedsim.federation.aggregation.secagg.messages import is_training, model_hash
 from fedsim.federation.aggregation.secagg.mod import MaskingMod
 from fedsim.federation.grid_decorator import GridDecorator
 from fedsim.federation.serde import arrays_in, to_record
@@ -53,10 +54,14 @@ class SecureSum:
     Attributes:
         threshold: The fewest clients that can finish a round; more than half of those sampled.
         max_value: The largest change to one parameter in a round.
+        bind_to_model: Whether masks cancel only among clients that were sent the same weights.
+        weighted_by_key: The one metric that a client tells: the strategy's key of that name.
     """
 
     threshold: int
     max_value: float = 1.0
+    bind_to_model: bool = True
+    weighted_by_key: str = "num-examples"
 
     def __post_init__(self) -> None:
         if self.threshold < 2 or not 0 < self.max_value < float("inf"):
@@ -71,35 +76,41 @@ class SecureSum:
         if not is_training(message):
             return train(message, context)
         if _HOLD in message.content:
-            return _train_and_hold(message, context, train)
+            return _train_and_hold(message, context, train, self.weighted_by_key)
+
+        place = cast(dict[str, Any], context.state.get(_HOLD, {}))
+        # A huge cohort would coarsen its scale.
+        if not 0 < place.get("cohort", 0) < 2 * self.threshold:
+            raise Refused("this client has not trained in a cohort that fits its threshold")
 
         def release(request: Message, _: Context) -> Message:
-            return Message(RecordDict({_HELD: context.state.pop(_HELD)}), reply_to=request)
+            metrics = MetricRecord({"num-examples": place["weight"]})
+            held = RecordDict({_HELD: context.state.pop(_HELD), "metrics": metrics})
+            return Message(held, reply_to=request)
 
-        place = cast(dict[str, int], context.state.get(_HOLD, {"client": 0, "cohort": 0}))
         numbered = replace(context, node_config={"partition-id": place["client"]})
-        return MaskingMod(self._parameters(place["cohort"]), client_log=None)(
-            message, numbered, release
-        )
+        masking = MaskingMod(self._parameters(place["cohort"]), None, place["model"])
+        return masking(message, numbered, release)
 
     def _parameters(self, cohort: int) -> SecAggParameters:
-        return SecAggParameters(
-            FixedPoint(self.max_value, cohort), cohort, self.threshold, self.threshold
-        )
+        encoding, quorum = FixedPoint(self.max_value, cohort), self.threshold
+        return SecAggParameters(encoding, cohort, quorum, quorum, bind_to_model=self.bind_to_model)
 
 
-def _train_and_hold(message: Message, context: Context, train: ClientAppCallable) -> Message:
-    request = context.state[_HOLD] = cast(ConfigRecord, message.content.pop(_HOLD))
-    before = arrays_in(message)
+def _train_and_hold(
+    message: Message, context: Context, train: ClientAppCallable, key: str
+) -> Message:
+    place = cast(ConfigRecord, message.content.pop(_HOLD))
+    before, place["model"] = arrays_in(message), model_hash(message.content)
     if (reply := train(message, context)).has_error():
         return reply
     after = arrays_in(reply)
     if {k: a.shape for k, a in after.items()} != {k: a.shape for k, a in before.items()}:
         raise ValueError("under SecureSum, a client must return the arrays that it was sent")
     context.state[_HELD] = to_record({name: after[name] - before[name] for name in before})
-    metrics = next(iter(reply.content.metric_records.values()))
-    weight = MetricRecord({"weight": metrics[cast(str, request["weighted-by"])]})
-    return Message(RecordDict({_HOLD: weight}), reply_to=message)
+    weight = next(iter(reply.content.metric_records.values()))[key]
+    place["weight"], context.state[_HOLD] = weight, place
+    return Message(RecordDict({_HOLD: MetricRecord({"weight": weight})}), reply_to=message)
 
 
 class _SumGrid(GridDecorator):
@@ -115,7 +126,11 @@ class _SumGrid(GridDecorator):
                 f"SecureSum: {type(strategy).__name__} needs each client's update, and would get "
                 "only their mean. If the mean is enough, set works_on_sum = True on its class."
             )
-        self._weighted_by = getattr(strategy, "weighted_by_key", "num-examples")
+        if (key := getattr(strategy, "weighted_by_key", "num-examples")) != options.weighted_by_key:
+            raise InputError(
+                f"SecureSum: the strategy weighs clients by '{key}', which they do not tell. "
+                f"Give SecureSum weighted_by_key='{key}' on both ends."
+            )
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -129,13 +144,18 @@ class _SumGrid(GridDecorator):
                 f"SecureSum: threshold is {threshold}, but must be more than half of a round's "
                 f"{len(sent)} clients. Raise it, or sample fewer."
             )
+        if self._options.bind_to_model and len({model_hash(m.content) for m in sent}) > 1:
+            raise InputError(
+                "SecureSum: the strategy sends clients different weights, so their masks would not "
+                "cancel. If the clients accept that, set bind_to_model=False on both ends."
+            )
         self._round += 1
         nodes = [message.metadata.dst_node_id for message in sent]
         layout = {name: array.shape for name, array in arrays_in(sent[0]).items()}
         cohort = {node: Member(client, 0) for client, node in enumerate(nodes)}
         context = RoundContext(self._round, cohort, layout, timeout=timeout)
         parameters, replies = self._options._parameters(len(nodes)), []
-        collector = _HoldingCollector(self.inner, context, parameters, self._weighted_by)
+        collector = _HoldingCollector(self.inner, context, parameters)
         for item in collector.collect(sent):
             match item:
                 case Upload() if self._overhear:  # which knows clients by their node ids
@@ -159,24 +179,22 @@ class _SumGrid(GridDecorator):
             before = array.numpy()
             after = before + mean.update[name] if name in mean.update else before
             arrays[name] = Array(np.asarray(after, before.dtype))
-        metrics = MetricRecord({self._weighted_by: mean.weight})
+        metrics = MetricRecord({self._options.weighted_by_key: mean.weight})
         return Message(RecordDict({key: arrays, "metrics": metrics}), reply_to=to)
 
 
 class _HoldingCollector(MaskingCollector):
     """Has the clients train and tell their weights, and then plays the protocol."""
 
-    def __init__(
-        self, grid: Grid, context: RoundContext, parameters: SecAggParameters, weighted_by: str
-    ) -> None:
-        super().__init__(grid, context, parameters)
-        self._weighted_by = weighted_by
+    _sent: Message
+
+    def _model_hash(self, sent: Message) -> str:
+        return super()._model_hash(self._sent)  # the stages themselves carry no weights
 
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
-        holds = {}
+        holds, self._sent = {}, next(iter(train_messages.values()))
         for client, message in train_messages.items():
-            place = {"client": client, "cohort": len(train_messages)}
-            hold = ConfigRecord({**place, "weighted-by": self._weighted_by})
+            hold = ConfigRecord({"client": client, "cohort": len(train_messages)})
             content = RecordDict({**message.content, _HOLD: hold})
             holds[client] = Message(content, self._nodes[client], message.metadata.message_type)
         self._weights = dict(self._exchange(holds, _read_weight))
