@@ -11,7 +11,7 @@ WORKDIR /source
 COPY pyproject.toml .
 RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = project['optional-dependencies']; \
-print(*project['dependencies'], *extras['ckks'], *extras['lora'], sep='\n')" \
+print(*project['dependencies'], *extras['ckks'], *extras['hub'], *extras['lora'], sep='\n')" \
     > requirements.txt && pip install -r requirements.txt
 COPY README.md LICENSE ./
 COPY fedsim fedsim

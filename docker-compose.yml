@@ -23,6 +23,7 @@ services:
     environment:
       FEDSIM_CONFIG: ${FEDSIM_CONFIG:-}
       FEDSIM_OPTIONS: ${FEDSIM_OPTIONS:-}
+      HF_TOKEN: ${HF_TOKEN:-}
     networks: [default, federation]
     volumes:
       - .:/project:ro

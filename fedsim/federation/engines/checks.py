@@ -1,11 +1,11 @@
 """Whether a config's engine can run here."""
 
-import socket
 from importlib.util import find_spec
 
 from fedsim.core.config.schema import Config, FaultsConfig
 from fedsim.core.errors import InputError
 from fedsim.federation.engines.compose.containers import client_count
+from fedsim.federation.engines.flower.processes import listen
 
 
 def check_engine(config: Config) -> None:
@@ -46,8 +46,7 @@ def _check_remote(config: Config) -> None:
         )
     host = remote.listen or remote.host
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, remote.port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
+        listen(host, remote.port).close()
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"remote: cannot listen on {host}, port {remote.port} ({error}). Set remote.host to "

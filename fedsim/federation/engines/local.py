@@ -58,4 +58,5 @@ def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
             public,
             plan.model,
             seed=plan.server_seed,
+            candidates=run.candidates(),
         )

@@ -8,9 +8,10 @@ from uuid import uuid4
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 
+from fedsim.core.errors import describe
 from fedsim.federation.flower_internals import ErrorCode, FlowerRun, TaskIdentity
+from fedsim.federation.grid_decorator import PlainGrid
 
 _RUN_ID = _SERVER_NODE = 1
 _FIRST_NODE = 100
@@ -28,7 +29,7 @@ def quiet_flower() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class LocalGrid(Grid):
+class LocalGrid(PlainGrid):
     """Runs any Flower ClientApp in this process, for a strategy's `start`.
 
     Each client finds its number in `context.node_config["partition-id"]`.
@@ -50,16 +51,6 @@ class LocalGrid(Grid):
     @property
     def run(self) -> FlowerRun:
         return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._contexts)
@@ -84,5 +75,5 @@ class LocalGrid(Grid):
         try:
             return self._app(message, self._contexts[message.metadata.dst_node_id])
         except Exception as error:  # as a SuperNode would
-            reason = f"{type(error).__name__}: {error}"
-            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, describe(error))
+            return Message(failure, reply_to=message)

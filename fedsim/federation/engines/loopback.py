@@ -2,7 +2,7 @@
 
 import math
 import os
-import sys
+import secrets
 from collections.abc import Generator
 from pathlib import Path
 
@@ -27,10 +27,9 @@ def on_supernodes(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
         provision_server(plan, run),
         launching(logs) as launcher,
     ):
-        link = start_superlink(launcher, "--insecure")
+        link = start_superlink(launcher, clients=plan.config.clients.count)
         for client in range(plan.config.clients.count):
-            node = (sys.executable, "-m", "fedsim.federation.engines.flower.supernode")
-            launcher.start(f"client-{client}", *node, link.host, str(link.port), str(client), logs)
+            link.start_node(launcher, client)
         running = link.submit(launcher, _run_config(run))
         yield from follow(run, running=running, failures=launcher.failures)
 
@@ -46,7 +45,7 @@ def on_ray(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
         variables = _ray_variables(launcher.scratch)
         if ":" in plan.config.device:  # or Ray renumbers the GPUs, and `cuda:1` names none
             variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-        link = start_superlink(launcher, "--insecure", "--simulation", variables=variables)
+        link = start_superlink(launcher, "--simulation", variables=variables)
         running = link.submit(launcher, _run_config(run), "--federation-config", size)
         yield from follow(run, running=running, failures=launcher.failures)
 
@@ -67,8 +66,12 @@ def _run_config(run: Run) -> dict[str, str | Path]:
 
 def _ray_variables(scratch: Path) -> dict[str, str]:
     if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        # The second keeps its listeners on loopback.
-        return {"RAY_TMPDIR": str(scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        return {
+            "RAY_TMPDIR": str(scratch),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps its listeners on loopback
+            "RAY_AUTH_MODE": "token",  # or they run code for any user of the machine
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+        }
     token = Path.home() / ".ray" / "auth_token"  # which Ray would not find from a scratch home
     wanted = token.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ
     return {"RAY_AUTH_TOKEN_PATH": str(token)} if wanted else {}

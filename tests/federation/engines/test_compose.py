@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -10,8 +11,9 @@ import yaml
 from fedsim import InputError, Run, load_config
 from fedsim.cli.compose import compose
 from fedsim.experiments.prepare import prepare
+from fedsim.federation.engines.compose import containers
 
-OPTIONS = ["rounds=1", "clients.count=2", "data.max_records=60"]
+OPTIONS = ["rounds=2", "clients.count=2", "data.max_records=60", "model.name=narrow"]
 PROJECT = """fedsim attacks strategies configs pyproject.toml README.md LICENSE
 course Dockerfile .dockerignore docker-compose.yml"""
 
@@ -25,11 +27,24 @@ def test_each_party_has_only_its_own_volume_and_no_port(tmp_path):
     compose(clients=5, out=tmp_path / "five.yml")
     services = yaml.safe_load((tmp_path / "five.yml").read_text())["services"]
     assert not any("ports" in service for service in services.values())
-    del services["runner"]
+    assert "HF_TOKEN" in services.pop("runner")["environment"]
+    assert not any("environment" in service for service in services.values())
     assert list(services) == ["server", *(f"client-{client}" for client in range(5))]
     for name, service in services.items():
         assert service["volumes"] == [f"{name}:/parties/{name}"]
         assert (service["networks"], "user" in service) == (["federation"], False)
+
+
+def test_a_client_is_dealt_no_key_but_its_own(tmp_path, monkeypatch):
+    for party in ("server", "client-0", "client-1"):
+        (tmp_path / party).mkdir()
+    monkeypatch.setattr(containers, "VOLUMES", tmp_path)
+    tokens = set()
+    for _ in range(2):
+        containers.deal_keys()
+        tokens.add(containers.superlink("server").keys.control_token.read_text())
+    assert len(tokens) == 2
+    assert {path.name for path in tmp_path.glob("client-1/*/*")} == {"server.pem", "client-1.key"}
 
 
 def test_an_edited_file_is_never_overwritten(tmp_path):
@@ -48,7 +63,7 @@ def test_engine_compose_outside_a_container_says_what_to_run():
 
 
 @pytest.fixture(scope="module")
-def clone(root, tmp_path_factory):
+def clone(root, narrow_folder, tmp_path_factory):
     """A copy of the project, which a plain user owns."""
     if (
         not shutil.which("docker")
@@ -59,6 +74,9 @@ def clone(root, tmp_path_factory):
     clone.mkdir()
     for name in PROJECT.split():
         (shutil.copytree if (root / name).is_dir() else shutil.copy)(root / name, clone / name)
+    shutil.copytree(narrow_folder, clone / "narrow")
+    for path in (clone / "narrow", *clone.glob("narrow/*")):
+        path.chmod(0o755)
     if os.getuid() == 0:
         os.chown(clone, 1234, 1234)
     yield clone
@@ -80,7 +98,7 @@ def start(clone, config="", settings=(), *options):
 def up(*arguments, status=0):
     """Run `docker compose up` to its end, and return the runner's lines."""
     process = start(*arguments)
-    output = process.communicate(timeout=1200)[0]
+    output = process.communicate(timeout=2400)[0]
     assert process.returncode == status, output
     return re.findall(r"^runner-1 +\| (.*)", output, re.M)
 
@@ -100,57 +118,45 @@ def test_demo_completes_its_three_runs(clone):
     assert set(score(private, "exact_match")) == {0}
     assert max(score(masked, "exact_match")) == 1
     assert {path.stat().st_uid for path in (clone / "runs").rglob("*")} == {clone.stat().st_uid}
+    assert (clone / "runs/demo-1").stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.docker
-def test_plugin_files_run_on_an_encrypted_sum(clone):
-    small = ("clients.frozen=['*.h.*']", "strategy=fedavg", "defenses=homomorphic")
-    up(clone, "configs/plugins.yaml", (*OPTIONS, *small))
+def test_plugin_files_run_on_a_data_set_and_an_encrypted_sum_until_a_clients_own_error(
+    clone, texts, fault_in_round_2
+):
+    (clone / "notes").mkdir()
+    rows = [{"text": text, "label": n % 2} for n, text in enumerate(texts)]
+    (clone / "notes/train.json").write_text(json.dumps(rows))
+    (clone / "faulty.py").write_text(fault_in_round_2("raise OSError('the disk is on fire')"))
+    settings = (*OPTIONS, "clients.frozen=['*.h.*']", "data.source=hf:notes", "data.label=label")
+    settings += ("strategy=fedavg", "defenses=[homomorphic, 'faulty.py:Faulty']")
+    said = up(clone, "configs/plugins.yaml", settings, status=1)
     run = Run(clone / "runs/plugins-1")
+    assert run.path.stat().st_mode & 0o777 == 0o700
     assert run.server.rounds()[1].contributors == (0, 1)
     assert {(s.attack, s.target) for s in run.scores} >= {("PositionMatch", "sum")}
+    assert said[-1].endswith("Client 0: OSError: the disk is on fire")
+    assert run.manifest.status == "failed"
 
 
 @pytest.mark.docker
-def test_membership_is_tested_under_central_dp(clone):
-    attacks = "attacks=[membership_tokens, membership_update, membership_model]"
-    small = ("data.candidates=8", "clients.local_steps=1", "eavesdrop.rounds=[1]")
-    defense = "defenses.dp_fedavg.noise_multiplier=0.01"
-    up(clone, "configs/membership.yaml", (*OPTIONS, *small, attacks, defense))
-    run = Run(clone / "runs/membership-1")
-    assert {s.attack for s in run.scores if s.metric == "auc"} >= {
-        "membership_tokens",
-        "membership_update",
-        "membership_model",
-    }
-    assert score(run, "epsilon")
-
-
-@pytest.mark.docker
-def test_killed_run_resumes_under_distributed_dp(clone):
-    defense = "defenses.distributed_dp.noise_multiplier=0.01"
-    settings = (*OPTIONS, "rounds=2", "attacks=embedding_tokens", "reference=false", defense)
+def test_killed_membership_run_resumes_under_distributed_dp(clone, fault_in_round_2):
+    attacks = ["membership_tokens", "membership_update", "membership_model"]
+    settings = (*OPTIONS, f"attacks={attacks}", "data.candidates=8", "reference=false")
+    settings += ("defenses={distributed_dp: {noise_multiplier: 0.01}, 'stall.py:Faulty': {}}",)
+    (clone / "stall.py").write_text(fault_in_round_2("time.sleep(9999)"))  # however late the kill
     first = start(clone, "configs/leak.yaml", settings, "--out=runs/killed")
     assert any("Round 1:" in line for line in first.stdout)
     subprocess.run(["docker", "compose", "kill"], cwd=clone, check=True)
-    first.communicate(timeout=120)
+    first.communicate(timeout=600)
     assert Run(clone / "runs/killed").manifest.status == "running"
 
+    (clone / "stall.py").write_text(fault_in_round_2("pass"))
     said = up(clone, "configs/leak.yaml", settings, "--out=runs/killed", "--resume")
     assert [line[:7] for line in said if line.startswith("Round")] == ["Round 2"]
     run = Run(clone / "runs/killed")
     assert run.manifest.status == "completed"
     assert [entry.round for entry in run.private.client_log(0).entries()] == [1, 2]
-
-
-@pytest.mark.docker
-def test_runner_ends_with_the_clients_own_error(clone):
-    (clone / "faulty.py").write_text(
-        "from fedsim import UpdateTransform\n"
-        "class Faulty(UpdateTransform):\n"
-        "    def transform(self, update, generator):\n"
-        "        raise OSError('the disk is on fire')\n"
-    )
-    said = up(clone, "configs/leak.yaml", (*OPTIONS, "defenses=faulty.py:Faulty"), status=1)
-    assert said[-1].endswith("Client 0: OSError: the disk is on fire")
-    assert Run(clone / "runs/leak-1").manifest.status == "failed"
+    assert {s.attack for s in run.scores if s.metric == "auc"} >= set(attacks)
+    assert score(run, "epsilon")

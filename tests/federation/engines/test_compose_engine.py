@@ -54,24 +54,26 @@ def volumes(tmp_path, monkeypatch):
         "[]",
         "secure_aggregation",
         "homomorphic",
-        "{dp_fedavg: {noise_multiplier: 0.01}}",
-        "{distributed_dp: {noise_multiplier: 0.01}}",
+        "{dp_fedavg: {noise_multiplier: 0.01, noise: seeded}}",
+        "{distributed_dp: {noise_multiplier: 0.01, noise: seeded}}",
     ],
 )
 @pytest.mark.slow
 def test_each_protocol_gives_the_local_result(defenses, volumes, run_small, outcome):
-    settings = (*QUICK, f"defenses={defenses}", "clients.frozen=['*.h.*', embeddings]")
+    settings = (*QUICK, f"defenses={defenses}")
     assert outcome(run_small(*settings, "engine=compose")) == outcome(run_small(*settings))
     assert list(volumes.glob("*/*")) == []
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, Killed])
 @pytest.mark.slow
-def test_membership_run_resumes_to_the_local_result(stop, volumes, run_small, outcome, tmp_path):
+def test_membership_run_resumes_to_the_local_result(
+    stop, volumes, run_small, on_narrow, outcome, tmp_path
+):
     def stop_before_scoring(*_):
         raise stop
 
-    out, settings = tmp_path / "run", (*QUICK, *MEMBERSHIP)
+    out, settings = tmp_path / "run", (*QUICK, *MEMBERSHIP, on_narrow)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(stop):
         patch.setattr(ServerFiles, "settle", stop_before_scoring)
         run_small(*settings, "engine=compose", out=out)
@@ -83,7 +85,21 @@ def test_membership_run_resumes_to_the_local_result(stop, volumes, run_small, ou
     assert files(resumed) == files(local)
 
 
-def test_server_may_write_where_the_runner_has(volumes, run_small, monkeypatch):
+@pytest.mark.slow
+def test_membership_under_central_dp_and_a_plugin_attack_give_the_local_result(
+    volumes, root, run_small, on_narrow, outcome
+):
+    names = {"membership_tokens", "membership_update", "membership_model"}
+    attacks = [*sorted(names), f"{root}/attacks/position_match.py:PositionMatch"]
+    settings = (on_narrow, "clients.count=2", "data.candidates=8", f"attacks={attacks}")
+    settings += ("defenses.dp_fedavg={noise_multiplier: 0.01, noise: seeded}",)
+    run = run_small(*settings, "engine=compose")
+    assert outcome(run) == outcome(run_small(*settings))
+    assert {score.attack for score in run.scores if score.metric == "auc"} >= names
+    assert "epsilon" in {score.metric for score in run.scores}
+
+
+def test_server_may_write_where_the_runner_has(volumes, run_small, on_narrow, monkeypatch):
     """They are two users, and both store guesses."""
     modes, settle = [], ServerFiles.settle
 
@@ -92,7 +108,7 @@ def test_server_may_write_where_the_runner_has(volumes, run_small, monkeypatch):
         modes.append((files.folder / "guesses").stat().st_mode & 0o777)
 
     monkeypatch.setattr(ServerFiles, "settle", settle_and_look)
-    run_small(*QUICK, "attacks=membership_model", "engine=compose")
+    run_small(*QUICK, on_narrow, "attacks=membership_model", "engine=compose")
     assert modes == [0o777]
 
 

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import socket
 import ssl
@@ -11,23 +10,24 @@ import httpx
 import pytest
 
 from fedsim import Config, InputError, load_config
-from fedsim.data.dataset import own_examples
+from fedsim.data.own_records import own_examples
 from fedsim.experiments.join import join
 from fedsim.experiments.prepare import prepare
+from fedsim.federation.engines.flower.keys import Keys
 from fedsim.federation.engines.flower.processes import free_port
 from fedsim.federation.engines.flower.superlink import SuperLink
 from fedsim.federation.engines.flower.supernode import run_node
-from fedsim.federation.engines.remote.credentials import Credentials
-from fedsim.federation.engines.remote.invitation import Invitation, for_other_machines
-from fedsim.federation.engines.remote.proxy import make_proxy
+from fedsim.federation.engines.remote.invitation import Invitation
 
 SECRETS = ["My alarm code is 4711.", "I never read the paper that I cited."]
 
 
 @pytest.mark.engine
 def test_invited_clients_join_over_tls_and_nobody_else_can(run_small, tmp_path):
-    out, link = tmp_path / "run", SuperLink("127.0.0.1", free_port(), tmp_path / "server.pem")
-    settings = ("engine=remote", f"remote={{port: {link.port}, wait: 120}}", "clients.count=2")
+    out, stranger = tmp_path / "run", Keys(tmp_path / "stranger")
+    link = SuperLink("127.0.0.1", free_port(), stranger)
+    stranger.create(host=link.host, clients=1)
+    settings = ("engine=remote", f"remote={{port: {link.port}, wait: 1200}}", "clients.count=2")
     with ThreadPoolExecutor() as pool:
         server = pool.submit(
             run_small, *settings, "attacks=sequences", "defenses=secure_aggregation", out=out
@@ -38,18 +38,21 @@ def test_invited_clients_join_over_tls_and_nobody_else_can(run_small, tmp_path):
         for client, file in enumerate(files):
             file.write_bytes((out / f"private/invitations/client-{client}.json").read_bytes())
 
-        link.certificate.write_text(Invitation.read(files[0]).certificate)
-        trust = ssl.create_default_context(cafile=link.certificate)
-        control = httpx.post(f"https://{link.address}/v1/control/list-runs", verify=trust)
-        Credentials(tmp_path / "stranger", host=link.host).node_key(0)
-        admitted = run_node(link, 0, logs=tmp_path, key=tmp_path / "stranger/client-0.key")
+        stranger.certificate.write_text(Invitation.read(files[0]).certificate)
+        trust = ssl.create_default_context(cafile=stranger.certificate)
+        control = httpx.post(
+            f"https://{link.address}/v1/control/list-runs", verify=trust, timeout=None
+        )
+        admitted = run_node(link, 0, logs=tmp_path)
 
         command = [sys.executable, "-m", "fedsim", "join"]
         guests = [
-            subprocess.Popen([*command, file, "--text", text], stdout=subprocess.PIPE, text=True)
+            subprocess.Popen(
+                [*command, file, "--text", text, "--yes"], stdout=subprocess.PIPE, text=True
+            )
             for file, text in zip(files, SECRETS, strict=True)
         ]
-        said = [guest.communicate(timeout=240)[0] for guest in guests]
+        said = [guest.communicate(timeout=1200)[0] for guest in guests]
         run = server.result()
 
     assert (control.status_code, admitted) == (404, False)
@@ -62,31 +65,6 @@ def test_invited_clients_join_over_tls_and_nobody_else_can(run_small, tmp_path):
     assert "stayed on the clients" in run.report.read_text(encoding="utf-8")
     with pytest.raises(InputError, match="already trained on other text"):
         join(files[0], {"plant": ["Something else entirely."]})
-
-
-@pytest.mark.parametrize(
-    ("path", "status"),
-    [
-        ("/v1/fleet/pull-messages", 200),
-        ("/v1/control/start-run", 404),
-        ("/v1/runtime/acquire-task", 404),
-        ("/v1/fleet/..%2Fcontrol%2Fstart-run", 404),
-        ("/v1/fleet/%2E%2E", 404),
-    ],
-)
-def test_gate_passes_only_the_nodes_calls(path, status):
-    def echo(request):
-        return httpx.Response(200, content=request.headers["signature"].encode() + request.content)
-
-    inner = httpx.AsyncClient(transport=httpx.MockTransport(echo), base_url="https://link")
-    outer = httpx.AsyncClient(transport=httpx.ASGITransport(make_proxy(inner)))
-    reply = asyncio.run(outer.post(f"https://gate{path}", content="b", headers={"signature": "a"}))
-    assert (reply.status_code, reply.text == "ab") == (status, status == 200)
-
-
-def test_noise_across_machines_is_cryptographic():
-    config = for_other_machines(load_config({"defenses": ["dp_sgd"]}))
-    assert config.defenses == {"dp_sgd": {"noise": "cryptographic"}}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from fedsim.runs.server_files import RoundLog
 
 @pytest.fixture
 def run(tmp_path):
-    run = Run.create(tmp_path / "run", data_sha256="", model_sha256="")
+    run = Run.create(tmp_path / "run", model_sha256="")
     run.server.add_round(RoundLog(round=0))
     return run
 

@@ -2,8 +2,6 @@
 
 import shutil
 from collections.abc import Generator
-from contextlib import suppress
-from pathlib import Path
 
 from fedsim.federation.engines.compose import containers
 from fedsim.federation.engines.compose.volumes import mounted
@@ -17,7 +15,7 @@ from fedsim.runs.server_files import RoundLog
 
 def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
     """Put each party's folder in its volume, and submit the run to the server's container."""
-    root, link, logs = containers.VOLUMES, containers.SUPERLINK, run.path / "logs"
+    root, link, logs = containers.VOLUMES, containers.superlink("server"), run.path / "logs"
     bypass_proxy(link.host)
     try:
         with (
@@ -28,7 +26,7 @@ def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
         ):
             run.server.guesses.mkdir(exist_ok=True)  # both the server and we will write there
             for folder in root.glob(f"*/{name}"):
-                _open_up(folder)
+                containers.open_up(folder)
             link.wait(lambda: containers.failures().get("superlink"))
             places = {"run": root / "server" / name, "clients": root}
             running = link.submit(launcher, {**places, "inside": name})
@@ -44,10 +42,3 @@ def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
         logs.mkdir(exist_ok=True)
         for log in root.glob("*/*.log"):
             shutil.copyfile(log, logs / log.name)
-
-
-def _open_up(folder: Path) -> None:
-    """The party runs as another user. Nobody else has its volume."""
-    for path in (folder, *folder.rglob("*")):
-        with suppress(PermissionError):  # the party's own files, which are open already
-            path.chmod(0o777 if path.is_dir() else 0o666)

@@ -24,6 +24,7 @@ from fedsim.federation.client.dropout import DropoutMod
 from fedsim.federation.client.private_errors import answer_privately
 from fedsim.federation.client.refusal import RefusalMod
 from fedsim.federation.engines.flower import party_config
+from fedsim.federation.engines.flower.preload import preload
 from fedsim.federation.flower_internals import ErrorCode
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def _answer(folder: Path, message: Message, context: Context) -> Message:
     setup = party_config.ClientSetup.model_validate_json(stored)
     mods: list[Mod] = [DropoutMod(setup.faults, setup.fault_seed)]
     if "config" in message.content:  # so it trains, and will need torch anyway
+        preload()
         from fedsim.federation.defense_stack import choose_defenses
 
         mods.append(RefusalMod(list(choose_defenses(setup.config).checks.values())))
@@ -87,7 +89,7 @@ class _StoredClient:
         setup, config = self.setup, self.setup.config
         torch.set_num_threads(setup.threads)
 
-        def shard(of: party_config.ClientSetup | party_config.KnownClient) -> Shard:
+        def shard(of: party_config.KnownClient) -> Shard:
             return Shard(tuple(Example(*row) for row in of.examples), of.planted)
 
         known = {number: (shard(other), other.seed) for number, other in setup.known.items()}

@@ -19,6 +19,7 @@ from fedsim.federation.flower_internals import (
     RuntimeHttpClient,
     RuntimeTokenHttpInterceptor,
     SubStatus,
+    SuperExecAuthHttpInterceptor,
     TaskType,
     make_task_heartbeat_fn_http,
     pull_task_input,
@@ -30,9 +31,12 @@ from fedsim.federation.flower_internals import (
 class Executor:
     """Answers a SuperNode's messages, one at a time."""
 
-    def __init__(self, app: ClientAppCallable, address: str) -> None:
+    def __init__(self, app: ClientAppCallable, address: str, secret: bytes) -> None:
         self._app, self._url = app, f"http://{address}"
-        self._node = RuntimeHttpClient(self._url, verify=False)
+        login = SuperExecAuthHttpInterceptor(
+            master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
+        )
+        self._node = RuntimeHttpClient(self._url, interceptors=[login], verify=False)
 
     def step(self) -> bool:
         """Answer the next message. Return False if there is none, or no SuperNode."""

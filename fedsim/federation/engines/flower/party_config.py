@@ -28,27 +28,25 @@ class ServerSetup(Frozen):
 
     config: PublicConfig
     seed: int
+    candidates: tuple[ExampleRow, ...]
     threads: int
     patience: float = 300
     invited: dict[int, int] | None = None
 
 
 class KnownClient(Frozen):
-    """What a malicious client is told of another."""
+    """A client's records and its seed, which a malicious client may be told of another."""
 
     examples: tuple[ExampleRow, ...]
-    planted: int
+    planted: int = 0
     seed: int
 
 
-class ClientSetup(Frozen):
+class ClientSetup(KnownClient):
     """One client's party config. Only a malicious one has an `adversary`, and `known` clients."""
 
     config: PublicConfig
-    examples: tuple[ExampleRow, ...]
-    planted: int = 0
     weight: int
-    seed: int
     protocol: str | None
     faults: FaultsConfig = FaultsConfig()
     fault_seed: int = 0

@@ -9,6 +9,7 @@ from flwr.app import Message
 from fedsim.federation.grid_decorator import GridDecorator
 
 _INTERVAL = 0.2  # Flower's own grids look every 3 s, and hold all replies until the last
+_FOREVER = 1e9  # seconds
 
 
 class PollingGrid(GridDecorator):
@@ -19,6 +20,8 @@ class PollingGrid(GridDecorator):
     ) -> Iterable[Message]:
         online = set(self.get_node_ids())
         wanted = [message for message in messages if message.metadata.dst_node_id in online]
+        for message in wanted:  # Flower drops one that is unanswered after 12 hours
+            message.metadata.ttl = min(message.metadata.ttl + (timeout or math.inf), _FOREVER)
         awaited = set(filter(None, self.push_messages(wanted)))
         deadline = time.monotonic() + (timeout or math.inf)
         while awaited:

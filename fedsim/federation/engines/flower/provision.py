@@ -21,13 +21,14 @@ from fedsim.runs.folder import Run
 
 @contextmanager
 def provision_server(plan: Plan, run: Run, **settings: Any) -> Iterator[None]:
-    """Hand the server its seed and the initial weights."""
+    """Hand the server its seed, the initial weights and any candidates."""
     folder = run.server.folder / party_config.FOLDER  # under Compose, in the server's volume
     with _fresh(folder):
         public = plan.config.public()
         setup = party_config.ServerSetup(
             config=_with_plugins(public, folder) if public.engine == "compose" else public,
             seed=plan.server_seed,
+            candidates=run.candidates(),
             threads=torch.get_num_threads(),
             **settings,
         )

@@ -11,6 +11,7 @@ from fedsim.core.errors import InputError, RunError
 from fedsim.core.io import write_text
 from fedsim.federation.engines.flower import party_config
 from fedsim.federation.engines.flower.polling_grid import PollingGrid
+from fedsim.federation.engines.flower.preload import preload
 from fedsim.federation.server.client_manager import ClientManager
 from fedsim.runs.server_files import ServerFiles
 
@@ -28,6 +29,7 @@ def main(grid: Grid, context: Context) -> None:
             (folder / party_config.SETUP).read_bytes()
         )
         invited = bool(setup.invited)
+        preload()
         _serve(grid, run, setup)
         failure = ""
     except (InputError, RunError) as error:
@@ -63,7 +65,7 @@ def _serve(grid: Grid, run: Path, setup: party_config.ServerSetup) -> None:
         return bool(joined) and (folder / party_config.START).exists()
 
     clients = ClientManager(grid, config.clients.count, setup.patience, setup.invited, enough)
-    for _ in serve(grid, clients, run, config, model, seed=setup.seed):
+    for _ in serve(grid, clients, run, config, model, seed=setup.seed, candidates=setup.candidates):
         pass  # the experimenter follows the rounds in the folder
 
 

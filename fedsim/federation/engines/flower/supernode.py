@@ -1,19 +1,21 @@
 """One client on Flower's deployment runtime: a SuperNode, and an executor for its messages.
 
-The engines run this module with a SuperLink's host and port, a client's number and a log folder.
+The engines run this module in a process of its own, by `SuperLink.start_node`.
 """
 
 import logging
+import secrets
 import sys
 import time
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsim.federation.engines.flower.client_app import app
 from fedsim.federation.engines.flower.executor import Executor
+from fedsim.federation.engines.flower.keys import Keys
+from fedsim.federation.engines.flower.preload import preload
 from fedsim.federation.engines.flower.processes import LOOPBACK, free_port, launching
 from fedsim.federation.engines.flower.superlink import SuperLink
 
@@ -26,7 +28,6 @@ def run_node(
     *,
     logs: Path,
     app: ClientAppCallable = app,
-    key: Path | None = None,
     over: Callable[[], bool] = lambda: False,
 ) -> bool:
     """Answer messages until `over` returns True. Return False if the SuperNode gave up first.
@@ -36,25 +37,23 @@ def run_node(
         client: This client's number.
         logs: The folder for `client-N.log`.
         app: Turns a message into its reply.
-        key: The private key by which the SuperLink knows this node, if it asks for one.
         over: Asked between messages.
     """
-    port = free_port()
-    security = (
-        ["--root-certificates", str(link.certificate), "--auth-supernode-private-key", str(key)]
-        if link.certificate
-        else ["--insecure"]
-    )
+    port, secret = free_port(), secrets.token_bytes()
     with launching(logs) as launcher:
+        (secret_file := launcher.scratch / "executor.secret").write_bytes(secret)
         supernode = launcher.start(
             f"client-{client}",
-            *("flower-supernode", "--superlink", link.address, *security),
+            *("flower-supernode", "--superlink", link.address),
+            *("--root-certificates", link.keys.certificate),
+            *("--auth-supernode-private-key", link.keys.node_key(client)),
+            *("--superexec-auth-secret-file", secret_file),
             *("--host", LOOPBACK, "--port", str(port), "--isolation", "process"),
             *("--node-config", f"partition-id={client}", "--max-wait-time", str(_RETRY_SECONDS)),
             grace=3,  # to sign off, or the SuperLink counts it as connected for another minute
         )
-        import_module("fedsim.federation.client.client")  # torch loads while the others start
-        executor = Executor(app, f"{LOOPBACK}:{port}")
+        preload()  # while the others start, and so not within the first round's time limit
+        executor = Executor(app, f"{LOOPBACK}:{port}", secret)
         while not over():
             if supernode.poll() is not None:
                 return False
@@ -67,5 +66,5 @@ if __name__ == "__main__":
     tracebacks = logging.getLogger("fedsim.client")  # which go to the client's own log file
     tracebacks.setLevel(logging.DEBUG)
     tracebacks.addHandler(logging.StreamHandler())
-    host, port, number, folder = sys.argv[1:]
-    run_node(SuperLink(host, int(port)), int(number), logs=Path(folder))
+    host, port, keys, number, folder = sys.argv[1:]
+    run_node(SuperLink(host, int(port), Keys(Path(keys))), int(number), logs=Path(folder))

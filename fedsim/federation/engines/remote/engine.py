@@ -2,19 +2,18 @@
 
 import json
 import logging
-import sys
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
 from fedsim.core.io import write_text
 from fedsim.federation.engines.flower import party_config
-from fedsim.federation.engines.flower.processes import launching
+from fedsim.federation.engines.flower.keys import Keys
+from fedsim.federation.engines.flower.processes import LOOPBACK, free_port, launching
 from fedsim.federation.engines.flower.provision import provision_server
-from fedsim.federation.engines.flower.superlink import SuperLink, start_superlink
+from fedsim.federation.engines.flower.superlink import SuperLink
 from fedsim.federation.engines.flower.supervision import follow
 from fedsim.federation.engines.plan import Plan
-from fedsim.federation.engines.remote.credentials import Credentials
 from fedsim.federation.engines.remote.invitation import Invitation
 from fedsim.runs.folder import Run
 from fedsim.runs.server_files import RoundLog
@@ -23,31 +22,16 @@ _log = logging.getLogger("fedsim")
 
 
 def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
-    """Start a SuperLink with TLS and node keys behind the proxy, and invite the clients."""
+    """Start a SuperLink that other machines can reach, and invite the clients."""
     settings, count = plan.config.remote, plan.config.clients.count
     mailbox = run.server.folder / party_config.FOLDER
-    keys = Credentials((run.private.folder / "keys").resolve(), host=settings.host)
+    keys = Keys((run.private.folder / "keys").resolve())
+    keys.create(host=settings.host, clients=count)
     with launching(run.path / "logs") as launcher:
-        link = start_superlink(
-            launcher,
-            *("--ssl-ca-certfile", keys.certificate, "--ssl-certfile", keys.certificate),
-            *("--ssl-keyfile", keys.server_key, "--enable-supernode-auth"),
-            certificate=keys.certificate,
-        )
-        invited = keys.register(link, clients=count)
-        public = SuperLink(settings.listen or settings.host, settings.port)
-        launcher.start(
-            "proxy",
-            *(
-                sys.executable,
-                "-m",
-                "fedsim.federation.engines.remote.proxy",
-                public.host,
-                str(public.port),
-            ),
-            *(link.address, keys.certificate, keys.server_key),
-        )
-        public.wait(lambda: launcher.failures().get("proxy"))
+        link = SuperLink(LOOPBACK, free_port(), keys)
+        link.start(launcher, public=(settings.listen or settings.host, settings.port))
+        link.wait(lambda: launcher.failures().get("superlink"))
+        invited = json.loads(keys.nodes.read_bytes())
         with provision_server(plan, run, patience=settings.wait, invited=invited):
             invitations = _invite(plan, run, keys)
             _log.info(
@@ -63,7 +47,7 @@ def start_now(run: Run) -> None:
     write_text(run.server.folder / party_config.FOLDER / party_config.START, "")
 
 
-def _invite(plan: Plan, run: Run, keys: Credentials) -> Path:
+def _invite(plan: Plan, run: Run, keys: Keys) -> Path:
     (folder := run.private.folder / "invitations").mkdir(mode=0o700, exist_ok=True)
     files = {f.name: f.read_text(encoding="utf-8") for f in run.server.architecture.glob("*.*")}
     for client in range(plan.config.clients.count):
@@ -72,7 +56,7 @@ def _invite(plan: Plan, run: Run, keys: Credentials) -> Path:
             host=plan.config.remote.host,
             port=plan.config.remote.port,
             certificate=keys.certificate.read_text(encoding="ascii"),
-            key=keys.node_key(client),
+            key=keys.node_key(client).read_text(encoding="ascii"),
             config=plan.config.public().for_clients().model_copy(update={"device": "auto"}),
             architecture=files,
         )

@@ -1,18 +1,24 @@
 """The one file that a client on another machine needs."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from fedsim.core import registry
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
-from fedsim.defenses.base import Defense
-from fedsim.defenses.dp.options import NoiseSettings
+from fedsim.core.io import write_text
+from fedsim.models.load import restore_model
+from fedsim.models.model import Model
+from fedsim.models.untrusted import check_ids
 
-C = TypeVar("C", bound=PublicConfig)
+_LARGEST_FILE = 128 << 20  # bytes; Gemma's tokenizer takes 33 MB
+_TOKENIZER_KEYS = ("model_max_length", *(f"{kind}_token" for kind in ("bos", "eos", "unk", "pad")))
 
 
 class Invitation(Frozen):
@@ -37,6 +43,10 @@ class Invitation(Frozen):
     def read(cls, path: Path) -> Self:
         """Read a file, or raise `InputError`."""
         try:
+            if path.stat().st_size > _LARGEST_FILE:
+                raise InputError(
+                    f"{path}: is over {_LARGEST_FILE >> 20} MB, which no invitation is."
+                )
             return cls.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Give your invitation's path.") from None
@@ -46,11 +56,31 @@ class Invitation(Frozen):
                 "wrote it, and the same version of fedsim."
             ) from None
 
+    def restore_model(self, folder: Path) -> Model:
+        """Build the model in `folder`, from nothing but its config and a tokenizer's own rules."""
+        try:
+            stated = json.loads(self.architecture["tokenizer_config.json"])
+            plain = {key: stated[key] for key in _TOKENIZER_KEYS if key in stated}
+            plain["tokenizer_class"] = "TokenizersBackend"  # others are Python, with options
+            write_text(folder / "tokenizer_config.json", json.dumps(plain))
+            for name in ("config.json", "tokenizer.json"):
+                write_text(folder / name, self.architecture[name])
+            model = restore_model(folder, self.config.model, {})
+            check_ids("The invitation's model", model.network, model.tokenizer)
+            model.trainable(self.config.clients.frozen)
+            with torch.no_grad():  # on public text, so that a model which cannot train is refused
+                model.losses([replace(model.example("One, two, three."), label=0)])
+        except InputError:
+            raise
+        except Exception as error:  # transformers and tokenizers each have their own
+            raise InputError("The invitation's model is damaged. Ask for it again.") from error
+        return model
 
-def for_other_machines(config: C) -> C:
-    """Make DP noise cryptographic, and refuse what cannot be trusted or found elsewhere.
 
-    Both ends apply this, so that an invitation cannot make a client run a file or seed its noise.
+def check_for_other_machines(config: PublicConfig) -> None:
+    """Refuse plug-ins that are files.
+
+    Both ends call this, so that an invitation cannot make a client run one.
     """
     named = [("defenses", name) for name in config.defenses]
     for key, name in (*named, ("model.family", config.model.family or "")):
@@ -59,13 +89,3 @@ def for_other_machines(config: C) -> C:
                 f"{key}: '{registry.short_name(name)}' is a file, which other machines lack. "
                 "Install it on each as a package with an entry point."
             )
-    defenses = dict(config.defenses)
-    for name, options in config.defenses.items():
-        if not issubclass(registry.find("defenses", name, Defense), NoiseSettings):
-            continue
-        if options.get("noise") == "seeded":
-            raise InputError(
-                f"defenses.{name}.noise: across machines, noise is cryptographic. Remove the key."
-            )
-        defenses[name] = options | {"noise": "cryptographic"}
-    return config.model_copy(update={"defenses": defenses})
