@@ -14,7 +14,7 @@ from fedsim.defenses.base import (
     UpdateTransform,
     WeightCheck,
 )
-from fedsim.defenses.dp.options import NoiseSettings
+from fedsim.defenses.dp.options import NoiseSettings, NoiseSource
 from fedsim.federation.aggregation.base import AggregationProtocol
 
 D = TypeVar("D", bound=Defense)
@@ -62,6 +62,12 @@ class Defenses:
         """The keys of those that give differential privacy."""
         return [key for key, defense in self.by_key.items() if isinstance(defense, NoiseSettings)]
 
+    @property
+    def clients_add_noise(self) -> bool:
+        """Whether an update holds noise, which a second one from the same batch would average."""
+        local = any(isinstance(d, NoiseSource) for d in (self.trainer, *self.transforms))
+        return local or bool(self.protocol and self.protocol.clients_add_noise)
+
     def weight(self, records: int) -> int:
         """A client's public weight in the mean: its record count, unless that is withheld."""
         return 1 if self.hides_counts or (self.protocol and self.protocol.client_level) else records
@@ -76,6 +82,8 @@ def choose_defenses(config: PublicConfig) -> Defenses:
             raise InputError(f"defenses: two are called '{label}'. Rename one class.")
         chosen[label] = registry.create("defenses", name, config.defenses[name], Defense)
         _require_a_kind(label, chosen[label])
+        if config.engine == "remote":
+            _require_secret_noise(name, chosen[label])
         chosen[label].check(config)
     protocols = {k: d for k, d in chosen.items() if isinstance(d, AggregationProtocol)}
     trainer = _at_most_one({k: d for k, d in chosen.items() if isinstance(d, LocalTrainer)})
@@ -87,9 +95,15 @@ def choose_defenses(config: PublicConfig) -> Defenses:
         protocol_name=next(
             (n for n in config.defenses if registry.short_name(n) in protocols), None
         ),
-        claims={label: defense.claim(config) for label, defense in chosen.items()},
+        claims={label: _claim(defense, config) for label, defense in chosen.items()},
         by_key={name: chosen[registry.short_name(name)] for name in config.defenses},
     )
+
+
+def _claim(defense: Defense, config: PublicConfig) -> str:
+    if (protection := defense.protection(config)) and protection.seeded:
+        return f"Its noise is seeded, so this is only simulated. {defense.claim(config)}"
+    return defense.claim(config)
 
 
 def _in_order(config: PublicConfig) -> list[str]:
@@ -117,8 +131,16 @@ def _require_a_kind(label: str, defense: Defense) -> None:
         raise InputError(f"defenses: '{label}' must define transform or transform_round.")
 
 
-def _at_most_one(rivals: dict[str, D]) -> D | None:
-    if len(rivals) > 1:
-        hint = ": distributed_dp already masks" * ("distributed_dp" in rivals)
-        raise InputError(f"defenses: {' and '.join(rivals)} replace the same step. Keep one{hint}.")
-    return next(iter(rivals.values()), None)
+def _require_secret_noise(name: str, defense: Defense) -> None:
+    """An invitation must not be able to seed a client's noise."""
+    if isinstance(defense, NoiseSource) and defense.noise == "seeded":
+        raise InputError(
+            f"defenses.{name}.noise: across machines, noise is cryptographic. Remove the key."
+        )
+
+
+def _at_most_one(alike: dict[str, D]) -> D | None:
+    if len(alike) > 1:
+        hint = ": distributed_dp already masks" * ("distributed_dp" in alike)
+        raise InputError(f"defenses: {' and '.join(alike)} replace the same step. Keep one{hint}.")
+    return next(iter(alike.values()), None)

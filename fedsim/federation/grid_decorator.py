@@ -1,4 +1,4 @@
-"""The base for a Flower grid that changes one thing about another."""
+"""Bases for Flower grids, such as one that changes one thing about another."""
 
 from collections.abc import Iterable
 
@@ -8,8 +8,22 @@ from flwr.serverapp import Grid
 from fedsim.federation.flower_internals import FlowerRun
 
 
-class GridDecorator(Grid):
-    """Passes everything on to another grid. A subclass overrides `send_and_receive`."""
+class PlainGrid(Grid):
+    """A grid with the factory of messages that Flower has deprecated, but still requires."""
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+
+class GridDecorator(PlainGrid):
+    """Passes everything on to another grid but `send_and_receive`, which a subclass defines."""
 
     def __init__(self, inner: Grid) -> None:
         self.inner = inner
@@ -21,16 +35,6 @@ class GridDecorator(Grid):
     def run(self) -> FlowerRun:
         return self.inner.run
 
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return self.inner.create_message(content, message_type, dst_node_id, group_id, ttl)
-
     def get_node_ids(self) -> Iterable[int]:
         return self.inner.get_node_ids()
 
@@ -39,8 +43,3 @@ class GridDecorator(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return self.inner.pull_messages(message_ids)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.inner.send_and_receive(messages, timeout=timeout)

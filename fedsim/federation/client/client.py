@@ -1,5 +1,6 @@
 """One client: its private records, its training and its log."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ from fedsim.attacks.poisoning.base import Adversary, AdversaryRound
 from fedsim.core.client_log import ClientLog, LogEntry, State, Trained
 from fedsim.core.client_round import ClientRound
 from fedsim.core.config.schema import PublicConfig
-from fedsim.core.errors import RunError
+from fedsim.core.errors import RunError, describe
 from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Arrays, fingerprint
@@ -23,6 +24,7 @@ from fedsim.models.model import Example, Model
 from fedsim.models.training.job import Job
 from fedsim.models.training.sgd import train_minibatches
 
+_log = logging.getLogger("fedsim")
 _Train = Callable[[Job], Trained]
 
 
@@ -40,6 +42,11 @@ class Client:
     number: int = 0
     malice: Malice | None = None
 
+    @property
+    def _joined(self) -> bool:
+        """Whether it is on its own machine, and cannot trust the server."""
+        return self.config.engine == "remote"
+
     def update(
         self, server_round: int, weights: Arrays, strategy: Mapping[str, Any] | None = None
     ) -> Arrays:
@@ -51,14 +58,15 @@ class Client:
         history, received = self.client_log.entries(), fingerprint(weights)
         last = history[-1] if history else None
         make = partial(self._make, server_round, weights, strategy or {})
-        noised = self.defenses.protocol and self.defenses.protocol.clients_add_noise
+        # Noise is never drawn twice, and a stranger gets no second look at a batch.
+        once, protocol = self.defenses.clients_add_noise or self._joined, self.defenses.protocol
         if last and (last.round, last.weights_sha256) == (server_round, received):
-            # Noise is never drawn twice. Training without any simply repeats.
-            if last.charge or noised:
+            if last.charge or once:
                 return self.client_log.last_update()
             return make(history[:-1], self.client_log.state(len(history) - 1))[0]
-        if noised and len(history) >= self.config.rounds:
-            raise RunError(f"its privacy budget of {self.config.rounds} updates is spent")
+        limited = self._joined or (protocol and protocol.clients_add_noise)
+        if limited and len(history) >= self.config.rounds:
+            raise RunError("its privacy budget is spent, with an update for every round")
 
         update, trained, used = make(history, state := self.client_log.state(len(history)))
         entry = LogEntry(
@@ -70,7 +78,7 @@ class Client:
             charge=trained.charge,
             guarantee=trained.guarantee,
         )
-        self.client_log.add(entry, update if trained.charge or noised else None, state)
+        self.client_log.add(entry, update if trained.charge or once else None, state)
         return update
 
     def _make(
@@ -95,6 +103,7 @@ class Client:
             client=self.number,
             strategy=strategy,
             state=state[type(trainer).__name__],
+            untrusted=self._joined,
         )
         generator = np.random.default_rng(derive_seed(self.seed, "transform", count))
         context = ClientRound(server_round, self.number, weights, strategy, {}, generator)
@@ -110,6 +119,9 @@ class Client:
             )
             job = replace(job, examples=tuple(adversary.poison(job.examples, situation)))
             train = partial(_train_as, adversary, train)
+        protocol = self.defenses.protocol
+        if self._joined and protocol and protocol.clients_add_noise and not trainer:
+            train = partial(_hiding_failure, train)
 
         update, trained = self._train(job, weights, train)
         for transform in self.defenses.transforms:
@@ -117,7 +129,7 @@ class Client:
             update = transform.transform_round(update, own)
         if malice:
             update = adversary.craft(update, situation)
-        if protocol := self.defenses.protocol:
+        if protocol:
             seed = derive_seed(self.seed, "protocol", count)
             update = protocol.add_noise(update, self.config, seed=seed)
         return update, trained, [job.examples[index] for index in trained.used]
@@ -157,6 +169,15 @@ class Client:
             trained = train(job)
         update = {k: p.detach().float().cpu().numpy() - weights[k] for k, p in trainable.items()}
         return update, trained
+
+
+def _hiding_failure(train: _Train, job: Job) -> Trained:
+    """Send what was trained so far. It is clipped and noised, while a failure would show."""
+    try:
+        return train(job)
+    except Exception as error:
+        _log.warning("Training failed, and the server is not told: %s", describe(error))
+        return Trained(used=())
 
 
 def _train_as(adversary: Adversary, honestly: _Train, job: Job) -> Trained:

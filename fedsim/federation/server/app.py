@@ -1,6 +1,6 @@
 """The body of the ServerApp: play the rounds that are left, and store each in `server/`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flwr.serverapp import Grid
@@ -9,6 +9,7 @@ from fedsim.attacks.base import Hints, ModelAttack
 from fedsim.attacks.runner import choose_attacks
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError, describe
+from fedsim.core.ground_truth import ExampleRow
 from fedsim.federation.defense_stack import choose_defenses
 from fedsim.federation.server.client_manager import ClientManager
 from fedsim.federation.server.eavesdropper import StrictEavesdropper
@@ -28,6 +29,7 @@ def serve(
     model: Model,
     *,
     seed: int,
+    candidates: Iterable[ExampleRow],
 ) -> Iterator[RoundLog]:
     """Yield every round from 0, each once it is on disk. A resumed run's earlier ones come first.
 
@@ -38,9 +40,11 @@ def serve(
         config: The public settings.
         model: The architecture, with the initial weights.
         seed: A one-way derivative of the experiment's seed.
+        candidates: The records that membership attacks are to test.
     """
     files, checkpoints = ServerFiles(run), Checkpoints(run)
-    history, strategy = files.rounds(), build_strategy(config.strategy)
+    history = files.rounds()
+    strategy = build_strategy(config.strategy, cohort=config.clients.cohort_size)
     introduce(strategy, model, config)
     weights = model.weights(None if config.sends_base else model.own)
     if len(history) > 1:
@@ -60,7 +64,7 @@ def serve(
         cpu_seconds=config.eavesdrop.cpu_seconds,
         device=config.device,
         hints=Hints.from_config(config),
-        candidates=[Example(*row) for row in files.granted().candidates],
+        candidates=[Example(*row) for row in candidates],
     )
     layout = {k: tuple(p.shape) for k, p in model.trainable(config.clients.frozen).items()}
     defenses, base = choose_defenses(config), frozenset(model.base)

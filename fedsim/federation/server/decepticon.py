@@ -47,7 +47,7 @@ class DecepticonServer(FedAvg):
         """A phrase has other tokens at the start of a record than after a space."""
         if not self.trigger:
             return ()
-        first, later = model.encode(self.trigger), model.encode(f" {self.trigger}")
+        first, later = model.encode_part(self.trigger), model.encode_part(f" {self.trigger}")
         if (length := min(len(first), len(later))) > MOST_TRIGGER_TOKENS:
             raise InputError(
                 f"strategy.trigger: has {length} tokens, and the most is {MOST_TRIGGER_TOKENS}. "

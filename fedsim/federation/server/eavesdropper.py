@@ -47,7 +47,6 @@ class Eavesdropper(Strategy):
         clients: Collection[int] | None = None,
         hints: Hints | None = None,
         candidates: Sequence[RecordLike] = (),
-        on_upload: Callable[[int, Arrays, Upload], None] | None = None,
         on_finding: Callable[[Finding], None] | None = None,
         cpu_seconds: float = CPU_SECONDS,
         device: str = "cpu",
@@ -62,7 +61,6 @@ class Eavesdropper(Strategy):
             clients: The clients to attack. None means all.
             hints: Training settings that the server knows.
             candidates: Texts, or (prompt, response) pairs, for membership attacks to test.
-            on_upload: Called with the round, its weights and each upload chosen for attack.
             on_finding: Called as soon as each attack ends.
             cpu_seconds: The CPU time for each thread after which one attempt is stopped.
             device: Where the attacks run that can follow it: `auto`, `cpu`, `cuda` or `cuda:N`.
@@ -81,7 +79,7 @@ class Eavesdropper(Strategy):
         self._rounds, self._clients = rounds, clients
         self._hints, self._candidates = hints or Hints(), self._model.examples(candidates)
         self._memo: dict[Hashable, Any] = {}
-        self._on_upload, self._on_finding = on_upload, on_finding
+        self._on_finding = on_finding
         self._round, self._cpu_seconds = 0, cpu_seconds
         self._device = pick_device(device)
         self._sent: dict[int, ArrayRecord] = {}  # by node
@@ -171,9 +169,6 @@ class Eavesdropper(Strategy):
         return chosen and self._weights is not None
 
     def _attack(self, upload: Upload, weights: Arrays) -> None:
-        if self._on_upload:
-            with self._contained(upload.target):
-                self._on_upload(self._round, weights, upload)
         if not self._attacks:
             return
         start = time.perf_counter()

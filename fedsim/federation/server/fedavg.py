@@ -4,16 +4,11 @@ McMahan, Moore, Ramage, Hampson and Agüera y Arcas, "Communication-Efficient Le
 Networks from Decentralized Data", AISTATS 2017, https://arxiv.org/abs/1602.05629.
 """
 
-from collections.abc import Iterable
-from typing import cast
-
 import numpy as np
-from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.serverapp.strategy import FedAvg
 from numpy.typing import NDArray
 
 from fedsim.core.update import Arrays
-from fedsim.federation.serde import arrays_in, to_record
 
 
 class WeightedMean:
@@ -39,13 +34,4 @@ class WeightedMean:
 class StreamingFedAvg(FedAvg):
     """Federated averaging, weighted by each client's number of records."""
 
-    works_on_sum = True
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        mean = WeightedMean()
-        for reply in (reply for reply in replies if not reply.has_error()):
-            metrics = next(iter(reply.content.metric_records.values()))
-            mean.add(arrays_in(reply), cast(float, metrics[self.weighted_by_key]))
-        return to_record(mean.result()) or None, None
+    works_on_sum = True  # the round adds each update to a `WeightedMean`, and holds no replies

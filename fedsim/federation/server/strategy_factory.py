@@ -1,15 +1,27 @@
 """Building a Flower strategy from a config. Its constructor's arguments are its options."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Strategy
-from pydantic import ConfigDict, create_model
+from flwr.serverapp.strategy import (
+    FedAdagrad,
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+    FedProx,
+    FedTrimmedAvg,
+    FedYogi,
+    Krum,
+    MultiKrum,
+    Strategy,
+)
+from pydantic import ConfigDict, Field, create_model
 
 from fedsim.core import registry
 from fedsim.core.config.errors import validate
 from fedsim.core.config.schema import Choice, PublicConfig, Settings
-from fedsim.core.errors import InputError
+from fedsim.core.errors import Incompatible, InputError
 
 if TYPE_CHECKING:  # a client's key exchange imports this module, and must not wait for torch
     from fedsim.models.model import Model
@@ -27,20 +39,49 @@ _DEFAULTS: dict[type, dict[str, float]] = {
     FedAdam: {"eta": 0.003},
     FedAdagrad: {"eta": 0.003},
     FedProx: {"proximal_mu": 1.0},  # at Flower's 0, it is FedAvg
+    FedAvgM: {"server_momentum": 0.9},  # the same
+}
+
+
+def _malicious(cohort: int) -> int:
+    return max(1, (cohort - 3) // 2)  # Krum's proof needs 2f + 2 < n
+
+
+# Flower's defaults expect no adversary, and so make these FedAvg or Krum.
+_Derived: TypeAlias = tuple[str, Callable[[int], float]]
+_EXPECTED: _Derived = "the most for which 2f + 2 < cohort, and at least 1", _malicious
+_FROM_COHORT: dict[type, dict[str, _Derived]] = {
+    FedTrimmedAvg: {
+        "beta": ("0.2, or 0.34 for up to five clients", lambda n: 0.2 if n > 5 else 0.34),
+    },
+    Krum: {"num_malicious_nodes": _EXPECTED},
+    MultiKrum: {
+        "num_malicious_nodes": _EXPECTED,
+        "num_nodes_to_select": ("all but the malicious", lambda n: n - _malicious(n)),
+    },
 }
 
 
 class _Options(Settings):
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    # A class that is made at run time has no docstrings, and the search for them is slow.
+    model_config = ConfigDict(arbitrary_types_allowed=True, use_attribute_docstrings=False)
 
 
-def build_strategy(choice: Choice) -> Strategy:
+def build_strategy(choice: Choice, *, cohort: int) -> Strategy:
     """Return the chosen strategy, with its options checked against its constructor."""
     kind = registry.find("strategies", choice.name, Strategy)
     options = validate(options_of(kind), choice.options, under="strategy")
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    if kind in (FedTrimmedAvg, MultiKrum) and cohort < 3 and not given:
+        raise Incompatible(
+            f"strategy: {kind.__name__} cannot tell an outlier among fewer than three updates. "
+            "Use more clients a round."
+        )
+    derived = {name: rule(cohort) for name, (_, rule) in _FROM_COHORT.get(kind, {}).items()}
+    if kind is MultiKrum and "num_malicious_nodes" in given:
+        derived["num_nodes_to_select"] = max(1, cohort - given["num_malicious_nodes"])
     try:
-        given = {name: getattr(options, name) for name in options.model_fields_set}
-        strategy = kind(**_DEFAULTS.get(kind, {}) | given)
+        strategy = kind(**_DEFAULTS.get(kind, {}) | derived | given)
     except (TypeError, ValueError) as error:
         raise InputError(f"strategy: {kind.__name__} refuses its options. {error}") from error
     if isinstance(strategy, FedAvg):
@@ -61,6 +102,8 @@ def options_of(kind: type[Strategy]) -> type[Settings]:
             if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in _NOT_OPTIONS:
                 annotation = Any if p.annotation is p.empty else p.annotation
                 default = _DEFAULTS.get(kind, {}).get(p.name, p.default)
+                if derived := _FROM_COHORT.get(kind, {}).get(p.name):
+                    default = Field(None, description=f"Unset: {derived[0]}.")
                 fields.setdefault(p.name, (annotation, ... if default is p.empty else default))
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             break

@@ -74,6 +74,20 @@ def test_bad_reply_is_dropped_and_named(spoil, reason, run_small, monkeypatch):
     assert run.manifest.final_model_sha256 == expected
 
 
+def test_client_that_is_silent_for_the_round_timeout_is_named(run_small, monkeypatch):
+    send = LocalGrid.send_and_receive
+
+    def late(grid, messages, *, timeout):
+        """Client 1 takes 30 seconds to train."""
+        slow = grid.get_node_ids()[1]
+        replies = send(grid, messages)
+        return [r for r in replies if timeout > 30 or r.metadata.src_node_id != slow]
+
+    monkeypatch.setattr(LocalGrid, "send_and_receive", late)
+    log = run_small("round_timeout=25").server.rounds()[1]
+    assert (log.contributors, log.dropped) == ((0, 2), {1: "it did not answer in time"})
+
+
 def test_order_of_arrival_changes_nothing(run_small, monkeypatch):
     expected = run_small("strategy=fedavgm").manifest.final_model_sha256
     send = LocalGrid.send_and_receive

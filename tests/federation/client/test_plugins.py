@@ -15,19 +15,19 @@ from fedsim.models.load import clone
 
 
 @pytest.fixture
-def client(tiny, texts, tmp_path_factory):
+def client(narrow, texts, tmp_path_factory):
     def client(folder=None, **settings):
-        config, shard = fedsim.load_config(settings).public(), Shard(tiny.examples(texts[:8]))
+        config, shard = fedsim.load_config(settings).public(), Shard(narrow.examples(texts[:8]))
         log = ClientLog(folder or tmp_path_factory.mktemp("log"))
-        return Client(config, choose_defenses(config), clone(tiny), shard, 0, log)
+        return Client(config, choose_defenses(config), clone(narrow), shard, 0, log)
 
     return client
 
 
 def test_state_survives_a_restart_and_a_round_that_is_asked_again(
-    client, documented, tiny, tmp_path
+    client, documented, narrow, tmp_path
 ):
-    feedback, weights = {"defenses": f"{documented}:ErrorFeedback"}, tiny.weights()
+    feedback, weights = {"defenses": f"{documented}:ErrorFeedback"}, narrow.weights()
     steady = client(**feedback)
     first, second = (flatten(steady.update(number, weights)) for number in (1, 2))
     for number, expected in ((1, first), (1, first), (2, second), (2, second)):
@@ -43,9 +43,9 @@ def test_state_survives_a_restart_and_a_round_that_is_asked_again(
 @pytest.mark.parametrize(
     ("order", "zeros", "ratio"), [([], 0.9, 0.1147), (["top_k", "gaussian_noise"], 0, 1)]
 )
-def test_transforms_apply_in_the_order_given(order, zeros, ratio, client, tiny):
+def test_transforms_apply_in_the_order_given(order, zeros, ratio, client, narrow):
     made = client(defenses=["top_k", "gaussian_noise"], transform_order=order)
-    assert np.mean(flatten(made.update(1, tiny.weights())) == 0) == pytest.approx(zeros, abs=1e-3)
+    assert np.mean(flatten(made.update(1, narrow.weights())) == 0) == pytest.approx(zeros, abs=1e-3)
     assert made.defenses.compression.ratio == pytest.approx(ratio, abs=1e-4)
 
 
@@ -57,8 +57,8 @@ def test_mistyped_order_and_empty_transform_are_refused(client, tmp_path):
         client(defenses=f"{tmp_path}/d.py:Idle")
 
 
-def test_fedprox_adds_the_gradient_of_its_penalty(client, tiny):
-    weights, settings = tiny.weights(), {"lr": 0.01, "batch_size": 4}
+def test_fedprox_adds_the_gradient_of_its_penalty(client, narrow):
+    weights, settings = narrow.weights(), {"lr": 0.01, "batch_size": 4}
     first = flatten(client(clients=settings).update(1, weights))
     plain, held = (
         flatten(client(clients=settings | {"local_steps": 2}).update(1, weights, strategy))
@@ -68,7 +68,7 @@ def test_fedprox_adds_the_gradient_of_its_penalty(client, tiny):
 
 
 def test_fedprox_reaches_the_clients_through_a_secure_sum(run_small):
-    shared = "clients={count: 2, local_steps: 2}", "defenses=secure_aggregation"
+    shared = "model.name=tiny", "clients={count: 2, local_steps: 2}", "defenses=secure_aggregation"
     runs = (
         run_small(*shared, f"strategy={name}")
         for name in ("fedavg", "{name: fedprox, proximal_mu: 30}")
@@ -97,5 +97,6 @@ def test_plugins_metrics_are_scored_and_reported_without_their_file(
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedadam", "fedadagrad"])
 def test_adaptive_servers_learn_at_their_defaults(strategy, run_small):
-    first, *_, last = (s.value for s in run_small("rounds=3", f"strategy={strategy}").scores)
+    run = run_small("model.name=tiny", "rounds=3", f"strategy={strategy}")
+    first, *_, last = (s.value for s in run.scores)
     assert last < first / 2

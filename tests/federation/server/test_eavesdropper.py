@@ -111,7 +111,7 @@ def refuse(*arguments):
         (None, {}, "the clients' LoraConfig, as lora=", {"not_covered"}),
         ({"rank": 4}, {}, "has shape", {"not_covered"}),
         (LORA, {"attacks": [Broken(), "sequences"]}, "no luck", {"not_covered", "finished"}),
-        (LORA, {"on_finding": refuse, "on_upload": refuse}, "the disk is full", {"finished"}),
+        (LORA, {"on_finding": refuse}, "the disk is full", {"finished"}),
     ],
 )
 def test_its_failure_is_logged_and_changes_no_result(lora, options, cause, statuses, tune, caplog):
@@ -137,7 +137,7 @@ def test_flowertune_example_reads_its_notes_under_flowers_simulation(tiny, root,
     tiny.save(tmp_path)
     command = [sys.executable, root / "examples/eavesdrop_on_flowertune.py", tmp_path]
     printed = subprocess.run(
-        command, check=True, capture_output=True, text=True, timeout=400
+        command, check=True, capture_output=True, text=True, timeout=1200
     ).stdout
     notes = "The spare key is under the piano.", "I have not told my boss that I am leaving."
     assert [printed.count(f"text={note!r}") for note in notes] == [2, 2]

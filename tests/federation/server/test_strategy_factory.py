@@ -9,9 +9,9 @@ from fedsim.federation.server.strategy_factory import build_strategy, options_of
 
 
 def test_options_are_checked_against_the_constructor():
-    assert build_strategy(Choice(name="fedadam", eta=0.5)).eta == 0.5
+    assert build_strategy(Choice(name="fedadam", eta=0.5), cohort=3).eta == 0.5
     with pytest.raises(InputError, match=r"strategy.beta1: unknown key. Did you mean 'beta_1'"):
-        build_strategy(Choice(name="fedadam", beta1=0.5))
+        build_strategy(Choice(name="fedadam", beta1=0.5), cohort=3)
 
 
 def test_working_on_a_sum_is_declared_and_never_inherited():
@@ -38,11 +38,11 @@ def test_stock_strategies_learn(strategy, run_small):
     assert run.scores[-1].value < run.scores[-1].baseline
 
 
-def test_drop_in_strategy_bounds_the_step(run_small, root, tiny):
+def test_drop_in_strategy_bounds_the_step(run_small, root, narrow):
     name = f"{root}/strategies/norm_clipping.py:NormClipping"
-    run = run_small(f"strategy.name={name}", "strategy.max_norm=0.01", "clients.count=1")
-    step = flatten(load_model(str(run.path / "model")).weights()) - flatten(tiny.weights())
-    assert np.linalg.norm(step.astype(float)) == pytest.approx(0.01, rel=0.01)
+    run = run_small(f"strategy.name={name}", "strategy.max_norm=0.001", "clients.count=1")
+    step = flatten(load_model(str(run.path / "model")).weights()) - flatten(narrow.weights())
+    assert np.linalg.norm(step.astype(float)) == pytest.approx(0.001, rel=0.01)
 
 
 def test_a_strategy_that_asks_the_clients_itself_gets_whole_weights_and_is_overheard(
@@ -80,9 +80,27 @@ def test_attacks_and_replays_get_the_weights_that_a_strategy_edited(run_small, t
 
 
 @pytest.mark.slow
-def test_krum_picks_the_update_that_is_nearest_to_the_others(run_small, tiny):
+def test_krum_picks_the_update_that_is_nearest_to_the_others(run_small, narrow):
     run = run_small("strategy=krum", "clients={count: 5, lr: 1.0e-4}", "eavesdrop.keep=all")
     updates = np.array([flatten(u.update) for u in run.server.kept_uploads(1)], dtype=float)
     apart = np.sort([((updates - update) ** 2).sum(1) for update in updates])
-    step = flatten(load_model(str(run.path / "model")).weights()) - flatten(tiny.weights())
-    assert ((updates - step) ** 2).sum(1).argmin() == apart[:, 1:4].sum(1).argmin()
+    step = flatten(load_model(str(run.path / "model")).weights()) - flatten(narrow.weights())
+    nearest = apart[:, 1:3].sum(1)  # n − f − 2 neighbors, with one adversary expected among five
+    assert ((updates - step) ** 2).sum(1).argmin() == nearest.argmin()
+
+
+@pytest.mark.parametrize("cohort", [3, 4, 5, 6, 9, 50])
+def test_robust_strategies_expect_an_adversary_at_their_defaults(cohort):
+    trimmed, krum, multi = (
+        build_strategy(Choice(name=name), cohort=cohort)
+        for name in ("fedtrimmedavg", "krum", "multikrum")
+    )
+    assert 1 <= int(trimmed.beta * cohort) < cohort / 2
+    assert 1 <= krum.num_malicious_nodes == multi.num_malicious_nodes < cohort / 2
+    assert 1 < multi.num_nodes_to_select == cohort - multi.num_malicious_nodes
+    assert build_strategy(Choice(name="fedavgm"), cohort=cohort).server_momentum == 0.9
+
+
+def test_trimming_two_updates_is_refused():
+    with pytest.raises(InputError, match="fewer than three"):
+        build_strategy(Choice(name="fedtrimmedavg"), cohort=2)
