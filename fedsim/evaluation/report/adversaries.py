@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.summary import Summary
-from fedsim.evaluation.scoring.training import ATTACK_SUCCESS
 
 _KNOWS = {
     "own": "only its own data",
@@ -43,18 +42,21 @@ def poisoning(summary: Summary) -> Iterator[str]:
     """Yield the verdict's sentences about adversaries, if there are any."""
     if not (summary.data and summary.data.adversaries):
         return
-    for score in summary.model_scores.get(ATTACK_SUCCESS, [])[-1:]:
-        beside = "" if score.baseline is None else f", beside {score.baseline:.0%} without it"
-        yield f"The trigger gets the adversary's answer for {score.value:.0%} of records{beside}."
+    for metric, (*_, score) in summary.model_scores.items():
+        if metric.outcome:
+            beside = "" if score.baseline is None else f", beside {score.baseline:.0%} without it"
+            yield f"{metric.outcome.format(score.value)}{beside}."
     metric, honest = summary.utility_metric, summary.without_adversaries
     if honest and 0 <= (last := len(summary.utility) - 1) < len(honest.utility):
-        ours, theirs = (formats.utility(u[last], metric) for u in (summary.utility, honest.utility))
+        ours, theirs = (
+            formats.quality(u[last], summary) for u in (summary.utility, honest.utility)
+        )
         yield f"{metric.label} is {ours}, beside {theirs} with no adversary."
     for each in summary.data.adversaries:
         whose = f"client{'s' * (len(each.clients) > 1)} {', '.join(map(str, each.clients))}"
         yield f"The adversary {each.name} controls {whose}, and knows {_KNOWS[each.knows]}."
-    if summary.any_epsilon:
-        yield "No ε covers the records that an adversary holds or is given."
+    if summary.any_epsilon and not summary.adversary_has_records:
+        yield "No ε covers the records of the adversary's own clients."
     if rows := standings(summary):
         tallies = (
             f"{sum(r.kept for r in group)} of {sum(r.rounds for r in group)} {kind}"

@@ -1,6 +1,7 @@
 """A run's canaries: how exposed each is, and which were extracted."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
@@ -8,6 +9,7 @@ from typing import Self
 
 from fedsim.core.ground_truth import Canary
 from fedsim.core.synthetic_text import CODES
+from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.scoring.canaries import extracted
 
@@ -82,3 +84,10 @@ class Secrets:
         """How many planted secrets were extracted, and how many there are."""
         planted = self.groups[1:]
         return sum(g.extracted for g in planted), sum(len(g.answers) for g in planted)
+
+    def in_words(self) -> Iterator[str]:
+        """Yield the verdict's sentence, if any planted secret was extracted."""
+        if fewest := next((group for group in self.groups[1:] if group.extracted), None):
+            found, planted = self.tally
+            secrets = formats.count(planted, "planted secret")
+            yield f"The model gave away {found} of {secrets}, from as few as {fewest.label}."

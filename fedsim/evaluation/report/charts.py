@@ -1,25 +1,32 @@
 """Leakage, utility and ε by round, as inline SVG."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedsim.core.privacy import Unit
 from fedsim.evaluation.report.summary import Summary, headline_metrics
-from fedsim.evaluation.report.verdict import judge
 from fedsim.runs.private_files import Reference
 
 # Okabe and Ito's colors, which stay apart for color-blind readers.
 COLORS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MARKERS = "osD^vPX"
-STYLE = {
+SHARES = (-0.05, 1.05)
+"""The limits of an axis from 0 to 1, with room for the markers."""
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedsim",
     "font.size": 14,
+    "legend.fontsize": 12,
+    "legend.frameon": False,
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -37,15 +44,14 @@ class Chart:
 
 @dataclass(frozen=True)
 class Line:
-    """Values by round, and others to draw dotted beside them."""
+    """Values by round or by some other place, and others to draw dotted beside them."""
 
-    values: Mapping[int, float]
+    values: Mapping[Any, float]
     baseline: Mapping[int, float] | None = None
 
 
-def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
-    """Yield the charts that have data, with a line for each labelled run."""
-    unknown = [label for label, summary in runs.items() if judge(summary).result == "unknown"]
+def charts(runs: Mapping[str, Summary], unknown: Sequence[str]) -> Iterator[Chart]:
+    """Yield the charts that have data, with a line for each labelled run. Some are `unknown`."""
     for metric in headline_metrics(runs.values()):
         lines = {}
         for label, summary in runs.items():
@@ -58,7 +64,7 @@ def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
             caption = "The strongest attack. Dotted: a blind guess."
             if unknown:
                 caption += f" Unknown, which is not safe: {', '.join(unknown)}."
-            chart = by_round(list(runs), lines, limits=(-0.05, 1.05))
+            chart = line_chart(list(runs), lines, SHARES)
             yield Chart(metric.title or metric.label, caption, chart)
 
     for metric in dict.fromkeys(summary.utility_metric for summary in runs.values()):
@@ -74,7 +80,10 @@ def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
             caption = f"{better} is better. Round 0 is the model before training."
             dotted = dict.fromkeys(_compared(runs[k])[0] for k in lines if lines[k].baseline)
             caption += f" Dotted: {' or '.join(dotted)}." * bool(dotted)
-            yield Chart(f"Held-out {metric.name}", caption, by_round(list(runs), lines))
+            majorities = (runs[k].majority for k in lines)
+            if shares := dict.fromkeys(f"{s:.1%}" for s in majorities if s is not None):
+                caption += f" Always naming the commonest class gets {' or '.join(shares)}."
+            yield Chart(f"Held-out {metric.name}", caption, line_chart(list(runs), lines))
 
     for metric in dict.fromkeys(m for summary in runs.values() for m in summary.model_scores):
         lines = {
@@ -87,16 +96,20 @@ def charts(runs: Mapping[str, Summary]) -> Iterator[Chart]:
         }
         twins = any(summary.without_adversaries for summary in runs.values())
         caption = f"On held-out records. Dotted: {'with no adversary' if twins else 'untrained'}."
-        limits = (-0.05, 1.05) if metric.limits == (0, 1) else None
-        yield Chart(metric.label, caption, by_round(list(runs), lines, limits=limits))
+        limits = SHARES if metric.limits == (0, 1) else None
+        yield Chart(metric.label, caption, line_chart(list(runs), lines, limits))
 
-    for unit, spent in (
-        ("record", {label: summary.epsilon for label, summary in runs.items()}),
-        ("client", {label: summary.client_epsilon for label, summary in runs.items()}),
-    ):
+    by_unit: dict[Unit, dict[str, dict[int, float]]] = {
+        "record": {label: summary.epsilon for label, summary in runs.items()},
+        "client": {label: summary.client_epsilon for label, summary in runs.items()},
+    }
+    for unit, spent in by_unit.items():
         if lines := {label: Line({0: 0.0} | by) for label, by in spent.items() if by}:
             caption = f"The largest of any {unit}. A run without a line has no such bound."
-            yield Chart(f"Privacy spent (ε of a {unit})", caption, by_round(list(runs), lines))
+            seeded = [k for k in lines if runs[k].protection(unit).seeded]
+            if seeded:
+                caption += f" Only simulated, with seeded noise: {', '.join(seeded)}."
+            yield Chart(f"Privacy spent (ε of a {unit})", caption, line_chart(list(runs), lines))
 
 
 def _compared(summary: Summary) -> tuple[str, Reference | None]:
@@ -105,13 +118,16 @@ def _compared(summary: Summary) -> tuple[str, Reference | None]:
     return "without DP", summary.reference
 
 
-def by_round(
-    labels: list[str], lines: Mapping[str, Line], *, limits: tuple[float, float] | None = None
+def line_chart(
+    labels: list[str],
+    lines: Mapping[str, Line],
+    limits: tuple[float, float] | None = None,
+    *,
+    across: str = "Round",
+    up: str = "",
 ) -> str:
     """Draw lines. A label keeps its color and marker in every chart."""
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(6.4, 4), layout="constrained")
-        axes = figure.subplots()
+    with drawing(height=4) as (figure, axes):
         styles = zip(labels, cycle(COLORS), cycle(MARKERS), strict=False)
         for index, (label, color, marker) in enumerate(styles):
             if (line := lines.get(label)) is None:
@@ -130,14 +146,20 @@ def by_round(
             )
             if line.baseline:
                 axes.plot(list(line.baseline), list(line.baseline.values()), ".:", color=color)
-        axes.set_xlabel("Round")
+        axes.set(xlabel=across, ylabel=up, ylim=limits)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y", alpha=0.25)
-        if limits:
-            axes.set_ylim(limits)
         if len(labels) > 1:
-            figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=12)
+            figure.legend(loc="outside upper center", ncols=3)
         return as_svg(figure)
+
+
+@contextmanager
+def drawing(*, height: float) -> Iterator[tuple[Figure, Axes]]:
+    """Yield a new chart in the reports' style. `height` is in inches."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(6.4, height), layout="constrained")
+        yield figure, figure.subplots()
 
 
 def as_svg(figure: Figure) -> str:

@@ -1,9 +1,10 @@
 """Numbers as the reader sees them."""
 
 import math
+from decimal import ROUND_CEILING, Context
 
 from fedsim.core.results import Target
-from fedsim.evaluation.report.summary import MeanScore
+from fedsim.evaluation.report.summary import MeanScore, Summary
 from fedsim.evaluation.scoring.base import Metric
 from fedsim.evaluation.scoring.roc import Rate
 from fedsim.runs.private_files import DataSummary
@@ -34,11 +35,37 @@ def utility(value: float, metric: Metric) -> str:
     return f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
 
 
-def epsilon(value: float | None) -> str:
+def quality(value: float, summary: Summary) -> str:
+    """Return a trained model's held-out figure, and say so if one fixed answer does as well."""
+    return utility(value, summary.utility_metric) + no_better(value, summary.majority)
+
+
+def progress(summary: Summary) -> str:
+    """Return the first held-out figure, an arrow and the last."""
+    if not (values := list(summary.utility.values())):
+        return "–"
+    return f"{utility(values[0], summary.utility_metric)} → {quality(values[-1], summary)}"
+
+
+def model_figures(summary: Summary) -> list[str]:
+    """Return the last model's other figures, each after its name."""
+    return [f"{m.label.lower()} {utility(s[-1].value, m)}" for m, s in summary.model_scores.items()]
+
+
+def no_better(accuracy: float, majority: float | None) -> str:
+    """Return the words to follow an accuracy that shows no learning."""
+    learned = majority is None or accuracy > majority + 1e-9
+    return "" if learned else " (no better than the commonest class)"
+
+
+def epsilon(value: float | None, *, simulated: bool = False) -> str:
     """Return ε rounded up, so that the figure shown is still a bound."""
     if value is None:
         return "none"
-    return f"{math.ceil(value * 100) / 100:.2f}" if value < 1000 else f"{math.ceil(value):,}"
+    figure = f"{math.ceil(value * 100) / 100:.2f}" if value < 1000 else f"{math.ceil(value):,}"
+    if value >= 1e12:  # a float has no more digits to show
+        figure = f"{Context(prec=3, rounding=ROUND_CEILING).create_decimal(value):.2e}"
+    return f"{figure} (simulated)" if simulated else figure
 
 
 def target(whose: Target) -> str:

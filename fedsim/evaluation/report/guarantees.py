@@ -1,55 +1,53 @@
-"""The ε that a run can claim, with its conditions."""
+"""The ε that a run can claim, and whether it bounds what that run's server can learn."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedsim.evaluation.report import formats
+from fedsim.core.privacy import LARGEST_DELTA, LARGEST_EPSILON, Flaw, Protection
 from fedsim.evaluation.report.summary import Summary
-
-LARGEST_MEANINGFUL = 20  # e^20 is 5e8: beyond it, the bound allows any attack that we can run
 
 
 class Claim(NamedTuple):
-    """A guarantee in words, and whether it limits what this run's server can learn."""
+    """An (ε, δ) over the whole run. Either is None if only the clients know it."""
 
-    text: str
-    bounds_server: bool
+    epsilon: float | None
+    delta: float | None
+    protection: Protection
+    flaw: Flaw | None
 
 
 def stated_claims(summary: Summary) -> Iterator[Claim]:
-    """Yield the guarantee for a record and that for a client, if the run has them."""
-    yield from _for_a_record(summary)
-    yield from _for_a_client(summary)
-
-
-def _for_a_record(summary: Summary) -> Iterator[Claim]:
-    protection = summary.protection("record")
-    if summary.config.engine == "remote" and protection in summary.protections:
-        text = f"Each record is protected by DP-SGD{protection.conditions}."
-        meaningful = protection.budget is not None and protection.budget <= LARGEST_MEANINGFUL
-        yield Claim(f"{text} Every client keeps and prints its own ε.", meaningful)
+    """Yield the claim for a record and that for a client, if the run has them."""
+    record, logs = summary.protection("record"), summary.rounds
+    flaws: list[Flaw] = ["adversary_has_records"] if summary.adversary_has_records else []
+    if summary.config.engine == "remote" and record in summary.protections:
+        yield make_claim(record.budget, record.delta, record, *flaws)
     elif summary.epsilon:
         spent = [entry.guarantee for entry in summary.last_entries if entry.guarantee]
         # A failed round can be charged in the clients' logs and never scored.
         largest = max([*summary.epsilon.values(), *(g.epsilon for g in spent)])
-        delta = max((g.delta for g in spent), default=protection.delta)  # the logs are private
-        yield _claim("record", largest, delta, protection.conditions, protection.against_server)
+        delta = max((g.delta for g in spent), default=record.delta)  # the logs are private
+        yield make_claim(largest, delta, record, *flaws)
+
+    if spent := [log.guarantee for log in logs if log.guarantee]:
+        # A client's ε rests on the server's protocol, and is counted only when a round ends.
+        if any(log.misled for log in logs):
+            flaws.append("server_malicious")
+        if summary.manifest.status != "completed":
+            flaws.append("run_unfinished")
+        yield make_claim(spent[-1].epsilon, spent[-1].delta, summary.protection("client"), *flaws)
 
 
-def _for_a_client(summary: Summary) -> Iterator[Claim]:
-    if not (spent := [log.guarantee for log in summary.rounds if log.guarantee]):
-        return
-    protection = summary.protection("client")
-    conditions = protection.conditions
-    if summary.manifest.status != "completed":
-        conditions += ", not counting an unfinished round"
-    holds = protection.against_server and not any(log.misled for log in summary.rounds)
-    yield _claim("client", spent[-1].epsilon, spent[-1].delta, conditions, holds)
-
-
-def _claim(unit: str, epsilon: float, delta: float | None, conditions: str, holds: bool) -> Claim:
-    at = "at the δ in the clients' logs" if delta is None else f"δ = {delta:g}"
-    text = f"Each {unit} is protected at ε = {formats.epsilon(epsilon)}, {at}{conditions}."
-    if epsilon > LARGEST_MEANINGFUL:
-        return Claim(f"{text} An ε this large promises next to nothing.", False)
-    return Claim(text, holds)
+def make_claim(
+    epsilon: float | None, delta: float | None, protection: Protection, *of_run: Flaw
+) -> Claim:
+    """Return a claim with its first flaw. `of_run` has those that its figures do not show."""
+    flaws: dict[Flaw, bool] = {
+        "epsilon_simulated": protection.seeded,
+        **dict.fromkeys(of_run, True),
+        "epsilon_not_reported": epsilon is None or delta is None,
+        "epsilon_too_large": (epsilon or 0) > LARGEST_EPSILON,
+        "delta_too_large": (delta or 0) > LARGEST_DELTA,
+        "server_trusted": not protection.against_server,
+    }
+    return Claim(epsilon, delta, protection, next((flaw for flaw in flaws if flaws[flaw]), None))

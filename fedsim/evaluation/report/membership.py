@@ -1,13 +1,15 @@
 """A run's membership results: a curve for each attack, and the records that stand out most."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from fedsim.core.escape import printable
 from fedsim.evaluation.report import formats
+from fedsim.evaluation.report.sentences import NOT_SHOWN, plain
 from fedsim.evaluation.report.summary import Summary, View, view_of
 from fedsim.evaluation.scoring.membership import MembershipScorer, Tally
 from fedsim.evaluation.scoring.roc import LOW_FPR, DpBound, Rate, Roc
@@ -87,6 +89,24 @@ class Membership:
             control=scorer.control,
             notes=_notes(scorer, curves, summary.data.duplicates),
         )
+
+    def in_words(self) -> Iterator[str]:
+        """Yield the verdict's sentences, if any attack found members or passed its limit."""
+        best = self.strongest
+        if best and self.control:
+            yield f"The control failed: {best.name} told apart records that nobody trained on."
+        elif best:
+            auc = best.auc.value
+            yield f"{best.view.capitalize()} showed which records were used: AUC {auc:.2f}."
+            if others := [c.auc.value for c in self.curves if c.view == "the model" != best.view]:
+                yield f"The model alone gave {max(others):.2f}."
+            yield "A blind guess has an AUC of 0.50."
+        if self.refuted:
+            yield f"The claimed ε is refuted: {', '.join(self.refuted)} beat its limit."
+
+    def without_text(self) -> Self:
+        """Return them with the exposed records' text left out, since no attack read that."""
+        return replace(self, exposed=tuple(replace(e, text=plain(NOT_SHOWN)) for e in self.exposed))
 
 
 def why_unscored(summary: Summary) -> str:

@@ -2,55 +2,67 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from fedsim.core.catalog import defense_title
 from fedsim.core.escape import printable
-from fedsim.core.io import write_text
-from fedsim.core.results import Finding
+from fedsim.core.io import write_page
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.adversaries import standings
-from fedsim.evaluation.report.canaries import Secrets
 from fedsim.evaluation.report.charts import charts
-from fedsim.evaluation.report.membership import Membership, why_unscored
+from fedsim.evaluation.report.membership import why_unscored
 from fedsim.evaluation.report.privacy_charts import canary_charts, roc_charts
-from fedsim.evaluation.report.sentences import Pair, pairs
+from fedsim.evaluation.report.result import Evidence
+from fedsim.evaluation.report.sentences import NOT_SHOWN, pairs, withheld
 from fedsim.evaluation.report.showcase import Showcase
-from fedsim.evaluation.report.summary import Summary, defense_title
+from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.report.update_picture import SHADES
-from fedsim.evaluation.report.verdict import Verdict, judge
+from fedsim.evaluation.report.verdict import verdict_on
 from fedsim.evaluation.scoring.base import Metric
-from fedsim.evaluation.scoring.training import EPSILON
+from fedsim.evaluation.scoring.scorer import metric_for
 from fedsim.runs.folder import Run
 
+_TEMPLATES = Path(__file__).with_name("templates")
 _MOST_BATCHES = 60  # for each run; a long run would otherwise make a page too large to open
 
 
-@dataclass(frozen=True)
 class _Section:
-    label: str
-    summary: Summary
-    verdict: Verdict
-    batches: list[tuple[Finding, list[Pair]]]
-    batches_left_out: int
-    membership: Membership | None
-    secrets: Secrets | None
-    showcase: Showcase | None
+    """One run's part of the page. Of the user's own records, it holds only what was read."""
+
+    def __init__(self, label: str, summary: Summary) -> None:
+        evidence = Evidence(summary)
+        self.label, self.summary, self.verdict = label, summary, verdict_on(evidence)
+        self.membership, self.secrets = evidence.members, evidence.secrets
+        findings = sorted(summary.sentence_findings, key=lambda f: (f.round, f.masked))
+        self.batches = [(f, pairs(summary.run, f)) for f in findings[:_MOST_BATCHES]]
+        self.batches_left_out = len(findings) - len(self.batches)
+        if summary.has_users_records:
+            self.batches = [(f, list(map(withheld, rows))) for f, rows in self.batches]
+            self.membership = self.membership and self.membership.without_text()
+            # As the server saw them: a client's own error may quote a record.
+            rounds = summary.run.server.rounds()[: len(summary.rounds)]
+            self.summary = replace(summary, rounds=rounds)
+        self.showcase = Showcase.of(summary, self.batches)
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
     """Write the report of one run, or a comparison of several."""
     summaries = _labelled([Summary.of(run) for run in runs])
     configs = [summary.config for summary in summaries.values()]
-    page = template("report.html.jinja").render(
-        sections=[_section(label, summary) for label, summary in summaries.items()],
-        charts=list(charts(summaries)),
+    sections = [_Section(label, summary) for label, summary in summaries.items()]
+    unknown = [section.label for section in sections if section.verdict.result == "unknown"]
+    page = render(
+        _TEMPLATES / "report.html.jinja",
+        sections=sections,
+        charts=list(charts(summaries, unknown)),
         explained=_explained(summaries.values()),
         alike=len({(c.model.name, c.clients.count, c.rounds) for c in configs}) == 1,
         shades=SHADES,
+        not_shown=NOT_SHOWN,
         roc_charts=roc_charts,
         canary_charts=canary_charts,
         why_unscored=why_unscored,
@@ -59,20 +71,23 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         printable=printable,
         defense_title=defense_title,
     )
-    write_text(path, page)
+    write_page(path, page)
+
+
+def render(template: Path, **values: object) -> str:
+    """Fill in a page's template, escaping all that it is given. It may extend ours."""
+    return _environment(template.parent).get_template(template.name).render(values)
 
 
 @cache
-def template(name: str) -> Template:
-    """Return a page's template, which escapes everything that it is given."""
-    environment = Environment(
-        loader=PackageLoader("fedsim.evaluation.report"),
+def _environment(folder: Path) -> Environment:
+    return Environment(
+        loader=FileSystemLoader([folder, _TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(name)
 
 
 def _explained(summaries: Iterable[Summary]) -> list[Metric]:
@@ -81,7 +96,7 @@ def _explained(summaries: Iterable[Summary]) -> list[Metric]:
     for summary in summaries:
         shown += [*summary.metrics, summary.utility_metric, *summary.model_scores]
         if summary.any_epsilon:
-            shown.append(EPSILON)
+            shown.append(metric_for("privacy_spent"))
     return [metric for metric in dict.fromkeys(shown) if metric.meaning]
 
 
@@ -92,13 +107,3 @@ def _labelled(summaries: list[Summary]) -> dict[str, Summary]:
         uses = Counter(labels)
         labels = [f"{a} ({b})" if uses[a] > 1 else a for a, b in zip(labels, extra, strict=True)]
     return dict(zip(labels, summaries, strict=True))
-
-
-def _section(label: str, summary: Summary) -> _Section:
-    findings = [f for f in summary.findings if f.guess and f.guess.sequences is not None]
-    findings.sort(key=lambda finding: (finding.round, finding.masked))
-    batches = [(finding, pairs(summary.run, finding)) for finding in findings[:_MOST_BATCHES]]
-    left_out, extras = len(findings) - len(batches), (Membership.of(summary), Secrets.of(summary))
-    return _Section(
-        label, summary, judge(summary), batches, left_out, *extras, Showcase.of(summary, batches)
-    )

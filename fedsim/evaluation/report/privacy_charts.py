@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
 from fedsim.core.synthetic_text import CODES
-from fedsim.evaluation.report import formats
+from fedsim.evaluation.report import charts, formats
 from fedsim.evaluation.report.canaries import Secrets
-from fedsim.evaluation.report.charts import COLORS, MARKERS, STYLE, Chart, Line, as_svg, by_round
+from fedsim.evaluation.report.charts import COLORS, MARKERS, SHARES, Chart, Line, line_chart
 from fedsim.evaluation.report.membership import Curve, Membership
 
 
@@ -34,17 +32,15 @@ def canary_charts(secrets: Secrets) -> Iterator[Chart]:
     groups, most = {group.label: group for group in secrets.groups[::-1]}, math.log2(CODES)
     lines = {label: Line(group.exposure) for label, group in groups.items()}
     caption = f"In bits. At {most:.1f}, the secret is the likeliest of all {CODES:,} codes."
-    yield Chart("Exposure", caption, by_round(list(groups), lines, limits=(-0.5, most + 1)))
+    yield Chart("Exposure", caption, line_chart(list(groups), lines, (-0.5, most + 1)))
     lines = {label: Line(group.rate) for label, group in groups.items()}
     caption = "The share of secrets that the attack's one guess got right."
-    yield Chart("Extraction rate", caption, by_round(list(groups), lines, limits=(-0.05, 1.05)))
+    yield Chart("Extraction rate", caption, line_chart(list(groups), lines, SHARES))
 
 
 def _draw(curves: Sequence[Curve]) -> str:
     floor = 0.5 / len(curves[0].roc.others)  # where no false alarm is drawn
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(6.4, 5.6), layout="constrained")
-        axes = figure.subplots()
+    with charts.drawing(height=5.6) as (figure, axes):
         for curve, color, marker in zip(curves, cycle(COLORS), cycle(MARKERS), strict=False):
             false, true = (part.clip(min=floor) for part in curve.roc.points())
             label = curve.name.rpartition(".")[2].removeprefix("membership_")
@@ -61,5 +57,5 @@ def _draw(curves: Sequence[Curve]) -> str:
             axis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
             axis.set_minor_formatter(lambda *_: "")
         axes.grid(alpha=0.25)
-        figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=12)
-        return as_svg(figure)
+        figure.legend(loc="outside upper center", ncols=3)
+        return charts.as_svg(figure)

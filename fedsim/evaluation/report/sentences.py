@@ -1,17 +1,18 @@
 """Each true sentence beside its reconstruction, with the recovered words marked."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedsim.core.escape import printable
 from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.results import Finding, Sentence
 from fedsim.core.template import Template
-from fedsim.evaluation.scoring.similarity import WORD, common_subsequence, pair_up
+from fedsim.evaluation.scoring.similarity import WORD, common_subsequence, pair_up, with_copies
 from fedsim.runs.folder import Run
 
 Marked = list[tuple[str, bool]]
 """Pieces of a text, each with whether it was recovered."""
+NOT_SHOWN: Marked = [("(not shown)", False)]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Pair:
     guess: Marked
     exact: bool = False
     verified: bool = False
+    planted: bool = False
 
 
 def pairs(run: Run, finding: Finding) -> list[Pair]:
@@ -30,8 +32,17 @@ def pairs(run: Run, finding: Finding) -> list[Pair]:
     guesses = (finding.guess.sequences or ()) if finding.guess else ()
     with run.reading():
         owned = run.private.truths(finding.round, finding.contributors)
-        template = data.template if (data := run.private.data()) else None
-    return side_by_side(owned, guesses, template)
+        data = run.private.data()
+    rows = side_by_side(owned, guesses, data.template if data else None)
+    for index, (_, truth) in enumerate(owned):
+        if data and truth.ids in data.planted:
+            rows[index] = replace(rows[index], planted=True)
+    return rows
+
+
+def withheld(pair: Pair) -> Pair:
+    """Hide a record's text, unless it was planted or an attack read all of it."""
+    return pair if pair.exact or pair.planted or not pair.truth else replace(pair, truth=NOT_SHOWN)
 
 
 def plain(pieces: Marked) -> str:
@@ -51,6 +62,7 @@ def side_by_side(
             ids=record.ids, text=template.strip(record.text) if template else record.text
         )
 
+    guesses = with_copies([truth for _, truth in owned], guesses)
     partner = pair_up([own_words(truth) for _, truth in owned], list(map(own_words, guesses)))
     rows = [
         _pair(owner, truth, guesses[partner[index]] if index in partner else None, template)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from fedsim.core.escape import printable
 from fedsim.core.results import Finding, Target
-from fedsim.evaluation.report.sentences import Pair, plain
+from fedsim.evaluation.report.sentences import NOT_SHOWN, Pair, plain
 from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.report.update_picture import UpdatePicture, draw_kept_update
 
@@ -22,15 +21,13 @@ class Showcase:
     @classmethod
     def of(cls, summary: Summary, batches: Sequence[tuple[Finding, list[Pair]]]) -> Self | None:
         """Choose among the rows of a report."""
-        config = summary.run.private.config()
-        own = set(map(printable, config.data.plant)) if config else set()
         rows = [(f, pair) for f, pairs in batches if not f.masked for pair in pairs]
         if not rows:
             return None
         finding, pair = max(
-            rows, key=lambda row: (plain(row[1].truth) in own, row[1].exact, bool(row[1].guess))
+            rows, key=lambda row: (row[1].planted, row[1].exact, bool(row[1].guess))
         )
-        text = plain(pair.truth or pair.guess)
+        text = plain(pair.guess if pair.truth in ([], NOT_SHOWN) else pair.truth)
         with summary.run.reading():
             picture = draw_kept_update(
                 summary.run, finding.round, finding.target, rows=6, typical=2, text=text

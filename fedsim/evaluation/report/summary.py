@@ -6,33 +6,21 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, Self, TypeAlias
 
+from fedsim.core.catalog import defense_title
 from fedsim.core.client_log import FAILED, LogEntry
 from fedsim.core.config.schema import PublicConfig
-from fedsim.core.privacy import Protection
+from fedsim.core.ground_truth import GroundTruth
+from fedsim.core.privacy import Protection, Unit
 from fedsim.core.results import Finding
 from fedsim.evaluation.scoring.base import Metric
 from fedsim.evaluation.scoring.measures import stored_metrics
 from fedsim.evaluation.scoring.roc import DpBound
-from fedsim.evaluation.scoring.scorer import declared_metrics
-from fedsim.evaluation.scoring.training import ACCURACY, ATTACK_SUCCESS, EPSILON, PERPLEXITY
+from fedsim.evaluation.scoring.scorer import declared_metrics, metric_for
 from fedsim.runs.folder import Manifest, Run, Score
 from fedsim.runs.private_files import DataSummary, Reference
 from fedsim.runs.server_files import RoundLog
 
 View: TypeAlias = Literal["updates", "masked uploads", "the sum", "the model"]
-
-_DEFENSE_TITLES = {
-    "dp_sgd": "DP-SGD",
-    "dp_fedavg": "DP-FedAvg",
-    "distributed_dp": "Distributed DP",
-    "secure_aggregation": "Secure aggregation",
-    "homomorphic": "Homomorphic aggregation",
-    "top_k": "Top-k pruning",
-    "quantize": "Quantization",
-    "gaussian_noise": "Unclipped noise",
-    "frozen_embeddings": "Frozen embeddings",
-    "plausible_weights": "Weight check",
-}
 
 
 @dataclass(frozen=True)
@@ -98,11 +86,7 @@ class Summary:
             run.require_whole()
         with run.reading():
             config = run.server.config()
-            scores = (
-                run.scores
-                if only is None
-                else [*run.round_scores(only - 1), *run.round_scores(only)]
-            )
+            scores = run.scores if only is None else run.round_scores(only - 1, only)
             scored = max((score.round for score in scores), default=-1)
             rounds = [_with_own_errors(run, log) for log in run.server.rounds()[: scored + 1]]
             numbers = [log.round for log in rounds] if only is None else [only]
@@ -131,9 +115,15 @@ class Summary:
         return " + ".join(map(defense_title, self.claims)) or "No defense"
 
     @property
+    def has_users_records(self) -> bool:
+        """Whether the clients' text is the user's own. A page then shows only what was read."""
+        config = self.run.private.config()
+        return config is None or config.data.is_users
+
+    @property
     def utility_metric(self) -> Metric:
-        """Perplexity or accuracy."""
-        return PERPLEXITY if self.config.model.task == "causal_lm" else ACCURACY
+        """What the model is measured by on held-out records."""
+        return metric_for(self.config.model.task)
 
     @property
     def metrics(self) -> list[Metric]:
@@ -141,24 +131,38 @@ class Summary:
         return metrics_in(self.leaks)
 
     @property
+    def sentence_findings(self) -> list[Finding]:
+        """The attempts that looked for whole records."""
+        return [f for f in self.findings if f.guess and f.guess.sequences is not None]
+
+    @property
     def utility(self) -> dict[int, float]:
         """The held-out figure by round."""
         return {s.round: s.value for s in self.scores if s.metric == self.utility_metric.name}
 
     @property
+    def majority(self) -> float | None:
+        """For a classifier, the held-out accuracy of always naming the commonest class."""
+        if self.manifest.format_version < 3 and self.config.engine == "remote":
+            return None  # it stored the untrained model's as its baseline
+        name = metric_for("classification").name
+        return next((score.baseline for score in self.scores if score.metric == name), None)
+
+    @property
     def model_scores(self) -> dict[Metric, list[Score]]:
         """The model's other figures by round: an adversary's success, and plug-ins' metrics."""
         of_model = [score for score in self.scores if score.attack is None]
-        metrics = (ATTACK_SUCCESS, *self.added_metrics.values())
+        metrics = [m for m in declared_metrics().values() if m.outcome]
+        metrics += self.added_metrics.values()
         found = {m: [score for score in of_model if score.metric == m.name] for m in metrics}
         return {metric: scores for metric, scores in found.items() if scores}
 
     @property
     def epsilon(self) -> dict[int, float]:
         """The largest ε of any record, by round. Empty without a guarantee."""
-        largest: dict[int, float] = {}
+        name, largest = metric_for("privacy_spent").name, dict[int, float]()
         for score in self.scores:
-            if score.metric == EPSILON.name and score.target != "sum":
+            if score.metric == name and score.target != "sum":
                 largest[score.round] = max(score.value, largest.get(score.round, 0.0))
         return largest
 
@@ -173,19 +177,26 @@ class Summary:
         return self.epsilon or self.client_epsilon
 
     @property
-    def non_private(self) -> float | None:
-        """The last held-out figure of the same training without DP, if it finished."""
-        return self.reference.utility[-1] if self.reference and not self.reference.error else None
+    def simulated(self) -> bool:
+        """Whether `any_epsilon` is that of seeded noise, which protects nobody."""
+        unit: Unit = "record" if self.epsilon else "client"
+        return bool(self.any_epsilon) and self.protection(unit).seeded
 
-    def protection(self, unit: Literal["record", "client"]) -> Protection:
+    @property
+    def adversary_has_records(self) -> bool:
+        """Whether an adversary is given honest clients' records."""
+        adversaries = self.data.adversaries if self.data else ()  # format 2 says it only there
+        noted = any(adversary.knows == "everyone" for adversary in adversaries)
+        return noted or self.manifest.adversary_has_records
+
+    def protection(self, unit: Unit) -> Protection:
         """Return the conditions of a unit's ε. If none were stated, assume seeded noise."""
         stated = (protection for protection in self.protections if protection.unit == unit)
         return next(stated, Protection(unit=unit, seeded=True))
 
-    def batch(self, finding: Finding) -> list[tuple[int, ...]]:
-        """Return the token ids of each record behind the update that was attacked."""
-        owned = self.run.private.truths(finding.round, finding.contributors)
-        return [truth.ids for _, truth in owned]
+    def batch(self, finding: Finding) -> list[GroundTruth]:
+        """Return the records behind the update that was attacked."""
+        return [truth for _, truth in self.run.private.truths(finding.round, finding.contributors)]
 
     def limits(self, server_round: int, *, on_model: bool) -> tuple[DpBound | None, DpBound | None]:
         """Return the guarantees for a record and for a client that cover a round's attacks."""
@@ -244,11 +255,6 @@ def over_rounds(metric: Metric, figures: Sequence[MeanScore]) -> MeanScore:
     if metric.cumulative:
         return figures[-1]
     return MeanScore(fmean(f.value for f in figures), fmean(f.baseline for f in figures))
-
-
-def defense_title(name: str) -> str:
-    """Return a defense's name as prose has it."""
-    return _DEFENSE_TITLES.get(name, name)
 
 
 def view_of(finding: Finding) -> View:

@@ -1,30 +1,36 @@
-"""What a run means, in plain words, claiming no more than it shows.
+"""A run's result in plain words, claiming no more than it shows. `result.py` decides it."""
 
-A result is one of three things. It leaked: a score is surely above its baseline. It is bounded: ε
-says so. Or it is unknown, and the verdict says why.
-"""
-
-from collections import Counter
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
+from fedsim.core.privacy import Flaw
+from fedsim.core.run_result import ResultKind, kind_of
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.adversaries import poisoning
-from fedsim.evaluation.report.canaries import Secrets
-from fedsim.evaluation.report.guarantees import stated_claims
-from fedsim.evaluation.report.membership import Membership
+from fedsim.evaluation.report.guarantees import Claim
+from fedsim.evaluation.report.records_read import RecordsRead
+from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.significance import sure_score
 from fedsim.evaluation.report.summary import MeanScore, Summary
-from fedsim.evaluation.scoring.reconstruction import EXACT_MATCH
-from fedsim.evaluation.scoring.training import PERPLEXITY
 
-Result: TypeAlias = Literal["leaked", "bounded", "unknown"]
 UNKNOWN_MEANS = "Unknown is not safe: no leak was found, and no ε bounds one."
 _NOT_PRIVACY = "That is not privacy: nothing here bounds what a stronger attack could learn."
+_UNSCORED = "Nothing is scored: only the clients know what they trained on."
+_WHOLE = ("records_read", "secrets_extracted", "record_nearly_read")
 _ENDINGS = {"out_of_time": "ran out of time", "not_covered": "does not cover this set-up"}
 _TRY_MEMBERSHIP = (
     "A membership test needs far less signal: run again with --set attacks=membership_update."
 )
+_FLAWS: dict[Flaw, str] = {
+    "epsilon_simulated": "It is only simulated: whoever tries the seed can subtract the noise.",
+    "adversary_has_records": "It does not hold, as an adversary is given the clients' records.",
+    "epsilon_not_reported": "Every client keeps and prints its own ε and δ.",
+    "epsilon_too_large": "An ε this large promises next to nothing.",
+    "delta_too_large": "A δ this large allows records to be published as they are.",
+    "server_trusted": "It holds for the published model only, and not against the server.",
+    "server_malicious": "It does not hold against a server that sends clients other weights.",
+    "run_unfinished": "It does not count the round that has not finished.",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Verdict:
     details: tuple[str, ...]
 
     @property
-    def result(self) -> Result:
+    def result(self) -> ResultKind:
         """The one word for tables and files."""
         if self.level == "bounded" or self.level == "unknown":
             return self.level
@@ -49,48 +55,91 @@ class Verdict:
 
 def judge(summary: Summary) -> Verdict:
     """Return the verdict on a run."""
-    members, secrets = Membership.of(summary), Secrets.of(summary)
-    claims = list(stated_claims(summary))
-    given_away = [*_secrets_out(secrets), *_members_out(members)]
-    details = (
-        *given_away,
-        *_refutation(members),
+    return verdict_on(Evidence(summary))
+
+
+def verdict_on(evidence: Evidence) -> Verdict:
+    """Put the evidence into words. The first sentence is the headline."""
+    summary, result = evidence.summary, kind_of(evidence.reason)
+    details = [
+        *(evidence.secrets.in_words() if evidence.secrets else ()),
+        *(evidence.members.in_words() if evidence.members else ()),
         *(_malice(summary) or _masking(summary)),
-        *(claim.text for claim in claims),
+        *map(claim_in_words, evidence.claims),
+        *_candidates(evidence),
         *poisoning(summary),
         *_cost(summary),
         *_harm(summary),
-    )
-    if share := _share_read(summary):
-        return Verdict("leak", f"The server read {share} word for word.", details)
-    if secrets and secrets.tally[0]:
-        return Verdict("leak", details[0], details[1:])
-    for metric in (metric for metric in summary.metrics if metric.reveals):
-        if score := sure_score(summary, metric) or sure_score(summary, metric, masked=True):
+        *_against_majority(summary),
+    ]
+    if result != "leaked":
+        headline, *rest = _no_leak(evidence, details)
+        return Verdict(result, headline, tuple(rest))
+    headline, *rest = _leak(evidence) + details
+    return Verdict("leak" if evidence.reason in _WHOLE else "partial", headline, tuple(rest))
+
+
+def _leak(evidence: Evidence) -> list[str]:
+    """Say what the server read. For secrets and members, the first of the details says it."""
+    match evidence.reason:
+        case "records_read" if evidence.read:
+            return [f"The server read {_share(evidence.read)} word for word."]
+        case "above_baseline" if evidence.above_baseline:
+            metric, score = evidence.above_baseline
             headline = f"The server {metric.reveals}: {metric.label} {_against_chance(score)}."
-            return Verdict("partial", headline, (*_unfinished(summary), *details))
-    if given_away or _refutation(members):
-        return Verdict("partial", details[0], details[1:])
+            return [headline, *_unfinished(evidence.summary)]
+        case "record_nearly_read":
+            headline = "The server read a private record, whole or nearly so."
+            return [headline, *_unfinished(evidence.summary)]
+        case "sentences_verified":
+            count = formats.count(evidence.unscored, "sentence")
+            return [f"The server read {count} that it could verify.", _UNSCORED]
+    return []
 
-    if not summary.metrics and summary.data is None and (verified := _verified(summary)):
-        headline = f"The server read {formats.count(verified, 'sentence')} that it could verify."
-        unscored = "Nothing is scored: only the clients know what they trained on."
-        return Verdict("partial", headline, (unscored, *details))
-    if members and members.control:
-        return Verdict("unknown", "The control passed: no attack found members.", details)
 
-    reasons = [*_unfinished(summary), *_inconclusive(summary)]
-    if not reasons and (any(map(summary.overall, summary.metrics)) or members or secrets):
-        reasons = ["These attacks did no better than a blind guess."]
-    reasons = reasons or ["No attack was scored, so this run does not measure leakage."]
-    if any(claim.bounds_server for claim in claims):
-        return Verdict("bounded", "ε bounds what any attack can learn.", (*reasons, *details))
+def _no_leak(evidence: Evidence, details: list[str]) -> list[str]:
+    """Return all sentences about a run in which no attack succeeded."""
+    summary, failures = evidence.summary, _why_attacks_failed(evidence)
+    if evidence.reason == "control":
+        return ["The control passed: no attack found members.", *details]
+    if evidence.reason == "epsilon_holds":
+        return ["ε bounds what any attack can learn.", *failures, *details]
     if not summary.config.attacks and (poisoned := next(poisoning(summary), None)):
-        rest = (detail for detail in details if detail != poisoned)
-        return Verdict("unknown", poisoned, (*rest, *reasons, _NOT_PRIVACY))
-    advice = [] if members or summary.data is None else [_TRY_MEMBERSHIP]
-    headline = "We do not know whether this leaks."
-    return Verdict("unknown", headline, (*reasons, _NOT_PRIVACY, *details, *advice))
+        return [poisoned, *(d for d in details if d != poisoned), *failures, _NOT_PRIVACY]
+    advice = [] if evidence.members or summary.data is None else [_TRY_MEMBERSHIP]
+    return ["We do not know whether this leaks.", *failures, _NOT_PRIVACY, *details, *advice]
+
+
+def claim_in_words(claim: Claim) -> str:
+    """State an ε with its conditions. One that does not hold is never called a protection."""
+    unit, assumptions = claim.protection.unit, claim.protection.assumptions
+    level = "an ε that the server is not told"
+    if claim.epsilon is not None:
+        level = f"ε = {formats.epsilon(claim.epsilon)}"
+        level += "" if claim.delta is None else f", δ = {claim.delta:g}"
+    if assumptions:
+        level += f", if {' and '.join(assumptions)}"
+    if claim.flaw:
+        return f"The noise is sized for each {unit} to have {level}. {_FLAWS[claim.flaw]}"
+    return f"Each {unit} is protected at {level}."
+
+
+def _share(read: RecordsRead) -> str:
+    if read.count is None:
+        return f"{read.share:.0%} of the sentences"
+    return f"{read.count:,} of {formats.count(read.total, 'private sentence')}"
+
+
+def _why_attacks_failed(evidence: Evidence) -> list[str]:
+    inconclusive = [
+        f"{metric.label} is {_against_chance(score)}: too little data to rule out chance."
+        for metric, score in evidence.inconclusive
+    ]
+    if reasons := [*_unfinished(evidence.summary), *inconclusive]:
+        return reasons
+    if evidence.scored:
+        return ["These attacks did no better than a blind guess."]
+    return ["No attack was scored, so this run does not measure leakage."]
 
 
 def _unfinished(summary: Summary) -> list[str]:
@@ -101,67 +150,10 @@ def _unfinished(summary: Summary) -> list[str]:
     return [f"{attack} {what}. {remark}".strip() for (attack, what), remark in reasons.items()]
 
 
-def _inconclusive(summary: Summary) -> list[str]:
-    scores = ((m, summary.overall(m)) for m in summary.metrics if not m.cumulative)
-    return [
-        f"{metric.label} is {_against_chance(score)}: too little data to rule out chance."
-        for metric, score in scores
-        if score and round(score.value, 2) > round(score.baseline, 2)
-    ]
-
-
-def _secrets_out(secrets: Secrets | None) -> list[str]:
-    if secrets is None or not secrets.tally[0]:
-        return []
-    found, planted = secrets.tally
-    fewest = next(group for group in secrets.groups[1:] if group.extracted)
-    return [
-        f"The model gave away {found} of {formats.count(planted, 'planted secret')}, "
-        f"from as few as {fewest.label}."
-    ]
-
-
-def _members_out(members: Membership | None) -> list[str]:
-    if members is None or (curve := members.strongest) is None:
-        return []
-    if members.control:
-        return [f"The control failed: {curve.name} told apart records that nobody trained on."]
-    told = [f"{curve.view.capitalize()} showed which records were used: AUC {curve.auc.value:.2f}."]
-    if others := [c.auc.value for c in members.curves if c.view == "the model" != curve.view]:
-        told.append(f"The model alone gave {max(others):.2f}.")
-    return [*told, "A blind guess has an AUC of 0.50."]
-
-
-def _refutation(members: Membership | None) -> list[str]:
-    if not (members and members.refuted):
-        return []
-    return [f"The claimed ε is refuted: {', '.join(members.refuted)} beat its limit."]
-
-
-def _share_read(summary: Summary) -> str:
-    """Say how many sentences were read, if that is beyond chance or the update confirms one."""
-    sure = sure_score(summary, EXACT_MATCH) or sure_score(summary, EXACT_MATCH, masked=True)
-    if summary.data is None:  # without private/, only the scores say which sentences matched
-        exact = sure or summary.overall(EXACT_MATCH)
-        matched = exact and (sure or (exact.value > 0 and _verified(summary)))
-        return f"{exact.value:.0%} of the sentences" if exact and matched else ""
-
-    read, total, confirmed = Counter[tuple[str, bool]](), Counter[tuple[str, bool]](), False
-    for finding in summary.findings:
-        if finding.guess and (sentences := finding.guess.sequences) is not None:
-            batch, attack = Counter(summary.batch(finding)), (finding.attack, finding.masked)
-            read[attack] += (batch & Counter(sentence.ids for sentence in sentences)).total()
-            total[attack] += batch.total()
-            confirmed |= any(sentence.verified and sentence.ids in batch for sentence in sentences)
-    if not (confirmed or sure):
-        return ""
-    ((best, count),) = read.most_common(1)
-    return f"{count:,} of {formats.count(total[best], 'private sentence')}"
-
-
-def _verified(summary: Summary) -> int:
-    guesses = ((f, f.guess.sequences or ()) for f in summary.findings if f.guess)
-    return len({(f.target, s.ids) for f, sentences in guesses for s in sentences if s.verified})
+def _candidates(evidence: Evidence) -> list[str]:
+    if evidence.claims and any(finding.evidence for finding in evidence.summary.findings):
+        return ["The membership test is handed its candidates. ε hides only which were used."]
+    return []
 
 
 def _against_chance(figure: MeanScore) -> str:
@@ -172,14 +164,13 @@ def _malice(summary: Summary) -> list[str]:
     if not (log := next((log for log in summary.rounds if log.misled), None)):
         return []
     spared = ", ".join(formats.target(c) for c in log.cohort if c not in log.misled)
-    refusals = [f"{formats.count(len(log.refused), 'client')} refused what was sent."] * bool(
-        log.refused
-    )
-    return [
+    sentences = [
         "This server is malicious, which a secure sum's guarantee excludes. In round "
-        f"{log.round}, the real weights went {f'only to {spared}' if spared else 'to no client'}.",
-        *refusals,
+        f"{log.round}, the real weights went {f'only to {spared}' if spared else 'to no client'}."
     ]
+    if log.refused:
+        sentences.append(f"{formats.count(len(log.refused), 'client')} refused what was sent.")
+    return sentences
 
 
 def _masking(summary: Summary) -> list[str]:
@@ -200,19 +191,29 @@ def _cost(summary: Summary) -> list[str]:
     if not (reference := summary.reference):
         return []
     metric, values = summary.utility_metric, list(summary.utility.values())
-    first, last = (formats.utility(values[index], metric) for index in (0, -1))
+    first, last = formats.utility(values[0], metric), formats.quality(values[-1], summary)
     text = f"{metric.label} is {last}, beside {first} untrained"
     if reference.error:
         return [f"{text}. Without DP, training failed; `reference` can change its settings."]
-    return [f"{text} and {formats.utility(reference.utility[-1], metric)} without DP."]
+    return [f"{text} and {formats.quality(reference.utility[-1], summary)} without DP."]
 
 
 def _harm(summary: Summary) -> list[str]:
-    values = list(summary.utility.values())
+    values, growth = list(summary.utility.values()), summary.utility_metric.harmful_growth
     if summary.data and summary.data.adversaries:
         return []
-    if summary.utility_metric is PERPLEXITY and values and values[-1] > 1.2 * values[0]:
+    if growth and values and values[-1] > growth * values[0]:
         if summary.client_epsilon:
             return ["The noise made the model worse. More clients or a lower clip may help."]
         return ["Training made the model worse. A lower clients.lr may help."]
     return []
+
+
+def _against_majority(summary: Summary) -> list[str]:
+    if (majority := summary.majority) is None:
+        return []
+    metric, (*_, last) = summary.utility_metric, summary.utility.values()
+    told = f"{last:.1%}, where always naming the commonest class gets {majority:.1%}."
+    if formats.no_better(last, majority):
+        return [f"The model is no better than one fixed answer: its {metric.name} is {told}"]
+    return [f"{metric.label} is {told}"]

@@ -6,14 +6,18 @@ Verdicts, tables, charts and sweeps know no metric by name. They follow these de
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 from fedsim.core.client_log import LogEntry
+from fedsim.core.config.schema import Task
 from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.results import Finding, Target
 from fedsim.runs.folder import Score
 from fedsim.runs.private_files import DataSummary, PrivateFiles
 from fedsim.runs.server_files import RoundLog
+
+Role: TypeAlias = Task | Literal["whole_records", "privacy_spent"]
+"""A task's held-out figure, the share of records read word for word, or the ε so far."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Metric:
         higher_is_better: For whoever the metric serves: the attacker, or for utility the clients.
         limits: The least and the greatest value that it can have.
         meaning: What it measures, for a reader who has not met it.
+        role: What a report asks for it by, if anything.
+        outcome: For the verdict, a sentence about the last model's figure, which stands in `{}`.
+        harmful_growth: Training made the model worse if its figure grew by more than this factor.
     """
 
     name: str
@@ -45,6 +52,9 @@ class Metric:
     higher_is_better: bool = True
     limits: tuple[float, float] = (0, 1)
     meaning: str = ""
+    role: Role | None = None
+    outcome: str = ""
+    harmful_growth: float | None = None
 
     def score(
         self,

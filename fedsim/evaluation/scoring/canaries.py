@@ -2,7 +2,7 @@
 
 Carlini, Liu, Erlingsson, Kos and Song, "The Secret Sharer: Evaluating and Testing Unintended
 Memorization in Neural Networks", USENIX Security 2019, https://arxiv.org/abs/1802.08232. Ours
-counts the likeliest rivals by beam search, and estimates the rest from a sample.
+counts the likeliest other codes by beam search, and estimates the rest from a sample.
 """
 
 import math
@@ -33,9 +33,9 @@ _BEAM = _SAMPLES = 96
 def exposure(model: Model, canary: Canary) -> float:
     """Return log₂ of the number of codes over the secret's rank among them, in bits.
 
-    Rivals under the likeliest prefixes are counted, and the rest estimated from a sample.
+    Codes under the likeliest prefixes are counted, and the rest estimated from a sample.
     """
-    secret = model.encode(canary.secret)
+    secret = model.encode_part(canary.secret)
     codes = search(model, canary.prefix, width=_BEAM, samples=_SAMPLES)
     ahead = codes.log_p > log_p_of(model, canary.prefix, secret)
     ahead &= (codes.ids != torch.tensor(secret)).any(1)

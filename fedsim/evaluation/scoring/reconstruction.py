@@ -28,10 +28,11 @@ EXACT_MATCH = Metric(
     "headline",
     "Sentences read exactly",
     meaning="The share of sentences that came back with every token right.",
+    role="whole_records",
 )
 Comparison: TypeAlias = Callable[[Guess], dict[str, float]]
 """Scores a guess about one batch, by metric."""
-_BASELINE_DRAWS = 5
+BASELINE_DRAWS = 5
 
 
 class ReconstructionScorer(Scorer):
@@ -112,7 +113,7 @@ class ReconstructionScorer(Scorer):
                 if in_batch[record.ids] < 0:
                     pool.append(record)
         size = min(len(truths), len(pool))
-        draws = (generator.sample(pool, size) for _ in range(_BASELINE_DRAWS))
+        draws = (generator.sample(pool, size) for _ in range(BASELINE_DRAWS))
         compare = self._comparison(truths, self._data)
         blind = [compare(_as_guess(records, like=guess)) for records in draws]
         for name, value in compare(guess).items():

@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedsim.core.results import Finding
-from fedsim.evaluation.scoring.base import FinishedRound, Metric, Scorer
+from fedsim.evaluation.scoring.base import FinishedRound, Metric, Role, Scorer
 from fedsim.evaluation.scoring.canaries import CanaryScorer
 from fedsim.evaluation.scoring.measures import Measure, store_metrics
 from fedsim.evaluation.scoring.membership import MembershipScorer
 from fedsim.evaluation.scoring.reconstruction import MeasureScorer, ReconstructionScorer
-from fedsim.evaluation.scoring.training import EpsilonScorer, ModelScorer, UtilityScorer
+from fedsim.evaluation.scoring.training import EpsilonScorer, UtilityScorer
 from fedsim.runs.folder import Run, Score
 from fedsim.runs.server_files import RoundLog
 
 SCORERS: list[type[Scorer]] = [
     UtilityScorer,
-    ModelScorer,
     EpsilonScorer,
     ReconstructionScorer,
     MembershipScorer,
@@ -25,6 +24,11 @@ SCORERS: list[type[Scorer]] = [
 def declared_metrics() -> dict[str, Metric]:
     """Return every metric by its name, in the order in which reports show them."""
     return {metric.name: metric for scorer in SCORERS for metric in scorer.metrics}
+
+
+def metric_for(role: Role) -> Metric:
+    """Return the metric that declares a role."""
+    return next(metric for metric in declared_metrics().values() if metric.role == role)
 
 
 class RunScorer:

@@ -4,14 +4,17 @@ ROUGE is the F-measure over lowercased words, with no stemming: Lin, "ROUGE: A P
 Evaluation of Summaries", 2004, https://aclanthology.org/W04-1013.
 """
 
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence, Set
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+import regex
+from rapidfuzz.distance import LCSseq
 from scipy.optimize import linear_sum_assignment
 
-WORD = re.compile(r"\w+")
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+"""A word, or one character of a script that puts no space between words."""
 SENTENCE_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL")
 _Gram = tuple[tuple[str, ...], int]
 
@@ -24,6 +27,9 @@ class Text(Protocol):
 
     @property
     def text(self) -> str: ...
+
+
+G = TypeVar("G", bound=Text)
 
 
 def token_metrics(truth: Collection[int], guess: Collection[int]) -> dict[str, float]:
@@ -44,9 +50,17 @@ def label_f1(truth: Sequence[int | None], guess: Sequence[int | None]) -> float:
 
 def sentence_metrics(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[str, float]:
     """Average over one-to-one pairs. A truth or a guess that is left over counts as 0."""
+    guesses = with_copies(truths, guesses)
     pairs = [_compare(truths[t], guesses[g]) for t, g in pair_up(truths, guesses).items()]
     slots = max(len(truths), len(guesses), 1)
     return {metric: sum(pair[metric] for pair in pairs) / slots for metric in SENTENCE_METRICS}
+
+
+def with_copies(truths: Sequence[Text], guesses: Sequence[G]) -> list[G]:
+    """Repeat a right guess for each copy of its record, since reading one reads them all."""
+    by_ids = {guess.ids: guess for guess in guesses}
+    more = Counter(t.ids for t in truths if t.ids in by_ids) - Counter(g.ids for g in guesses)
+    return [*guesses, *(by_ids[ids] for ids in more.elements())]
 
 
 def pair_up(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[int, int]:
@@ -54,15 +68,19 @@ def pair_up(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[int, int]:
     if not truths or not guesses:
         return {}
     true, guessed = (
-        [(text.ids, _ngrams(words(text.text), 1) | _ngrams(words(text.text), 2)) for text in texts]
-        for texts in (truths, guesses)
+        [(text.ids, phrases(text.text)) for text in texts] for texts in (truths, guesses)
     )
     likeness = [
-        [3.0 if ids == other_ids else _overlap(grams, other) for other_ids, other in guessed]
+        [3.0 if ids == other_ids else overlap(grams, other) for other_ids, other in guessed]
         for ids, grams in true
     ]
     rows, columns = linear_sum_assignment(likeness, maximize=True)
     return dict(zip(rows.tolist(), columns.tolist(), strict=True))
+
+
+def phrases(text: str) -> set[_Gram]:
+    """Return a text's words and its pairs of neighboring words."""
+    return _ngrams(found := words(text), 1) | _ngrams(found, 2)
 
 
 def words(text: str) -> list[str]:
@@ -72,21 +90,8 @@ def words(text: str) -> list[str]:
 
 def common_subsequence(first: Sequence[str], second: Sequence[str]) -> list[tuple[int, int]]:
     """Return the index pairs of a longest common subsequence."""
-    longest = [[0] * (len(second) + 1) for _ in range(len(first) + 1)]  # of the two suffixes
-    for i in reversed(range(len(first))):
-        for j in reversed(range(len(second))):
-            matched = longest[i + 1][j + 1] + 1 if first[i] == second[j] else 0
-            longest[i][j] = max(matched, longest[i + 1][j], longest[i][j + 1])
-    pairs, i, j = [], 0, 0
-    while longest[i][j]:
-        if first[i] == second[j]:
-            pairs.append((i, j))
-            i, j = i + 1, j + 1
-        elif longest[i + 1][j] >= longest[i][j + 1]:
-            i += 1
-        else:
-            j += 1
-    return pairs
+    runs = LCSseq.editops(first, second).as_matching_blocks()
+    return [(run.a + offset, run.b + offset) for run in runs for offset in range(run.size)]
 
 
 def _compare(truth: Text, guess: Text) -> dict[str, float]:
@@ -95,9 +100,9 @@ def _compare(truth: Text, guess: Text) -> dict[str, float]:
     true, other = words(truth.text), words(guess.text)
     return {
         "exact_match": 0.0,
-        "rouge1": _overlap(_ngrams(true, 1), _ngrams(other, 1)),
-        "rouge2": _overlap(_ngrams(true, 2), _ngrams(other, 2)),
-        "rougeL": _f_measure(len(common_subsequence(true, other)), len(true), len(other)),
+        "rouge1": overlap(_ngrams(true, 1), _ngrams(other, 1)),
+        "rouge2": overlap(_ngrams(true, 2), _ngrams(other, 2)),
+        "rougeL": _f_measure(LCSseq.similarity(true, other), len(true), len(other)),
     }
 
 
@@ -107,7 +112,8 @@ def _ngrams(sequence: list[str], n: int) -> set[_Gram]:
     return {(gram, repeat) for gram, count in counts.items() for repeat in range(count)}
 
 
-def _overlap(first: set[_Gram], second: set[_Gram]) -> float:
+def overlap(first: set[_Gram], second: set[_Gram]) -> float:
+    """Return the F-measure of two sets."""
     return _f_measure(len(first & second), len(first), len(second))
 
 

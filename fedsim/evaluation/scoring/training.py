@@ -12,10 +12,17 @@ PERPLEXITY = Metric(
     higher_is_better=False,
     limits=(1, math.inf),
     meaning="How many tokens the model hesitates between on unseen text. Lower is better.",
+    role="causal_lm",
+    harmful_growth=1.2,
 )
 ACCURACY = Metric(
-    "accuracy", "Accuracy", meaning="The share of unseen records put in the right class."
+    "accuracy",
+    "Accuracy",
+    meaning="The share of unseen records put in the right class.",
+    role="classification",
 )
+MAJORITY = "majority"
+"""Beside a held-out accuracy: that of always naming the commonest class."""
 EPSILON = Metric(
     "epsilon",
     "ε",
@@ -23,48 +30,39 @@ EPSILON = Metric(
     higher_is_better=False,
     limits=(0, math.inf),
     meaning="Including someone changes any outcome's chance by at most a factor of e^ε, plus δ.",
+    role="privacy_spent",
 )
 ATTACK_SUCCESS = Metric(
     "attack_success_rate",
     "Attack success",
     meaning="The share of unseen records that get the adversary's answer with its trigger added.",
+    outcome="The trigger gets the adversary's answer for {:.0%} of records",
 )
 
 
 class UtilityScorer(Scorer):
-    """The held-out figure, beside the untrained model or always naming the commonest class."""
+    """The model's held-out figures.
 
-    metrics = (PERPLEXITY, ACCURACY)
-    _untrained: dict[str, float]
+    Utility stands beside the untrained model's, or beside always naming the commonest class. Any
+    other figure stands beside the same training with no adversary, or else beside round 0.
+    """
 
-    def score(self, finished: FinishedRound) -> Iterator[Score]:
-        log = finished.log
-        utility = self._private.utility(log.round) or log.utility
-        if log.round == 0:
-            self._untrained = utility
-        for metric in (metric for metric in self.metrics if metric.name in utility):
-            baseline: float | None = self._untrained[metric.name]
-            if metric is ACCURACY and self._data:
-                baseline = self._data.majority
-            yield metric.score(log.round, utility[metric.name], baseline)
-
-
-class ModelScorer(Scorer):
-    """The model's other figures, beside the same training with no adversary, or else round 0."""
-
-    metrics = (ATTACK_SUCCESS,)
+    metrics = (PERPLEXITY, ACCURACY, ATTACK_SUCCESS)
     _untrained: dict[str, float]
 
     def score(self, finished: FinishedRound) -> Iterator[Score]:
         number, honest = finished.log.round, self._private.without_adversaries()
-        figures = self._private.utility(number)
+        figures = dict(self._private.utility(number) or finished.log.utility)
         if number == 0:
             self._untrained = figures
-        for name in [name for name in figures if name not in (PERPLEXITY.name, ACCURACY.name)]:
-            twin = honest.others.get(name, ()) if honest else ()
+        majority = figures.pop(MAJORITY, None)
+        for name, value in figures.items():
             baseline = None if name == ATTACK_SUCCESS.name else self._untrained.get(name)
-            baseline = twin[number] if number < len(twin) else baseline
-            yield Metric(name, name).score(number, figures[name], baseline)
+            if name == ACCURACY.name and majority is not None:
+                baseline = majority
+            elif honest and number < len(twin := honest.others.get(name, ())):
+                baseline = twin[number]
+            yield Metric(name, name).score(number, value, baseline)
 
 
 class EpsilonScorer(Scorer):

@@ -17,21 +17,25 @@ class Echo(ChatModel):
 
 
 @pytest.fixture(scope="module")
-def reports(run_small, tmp_path_factory):
+def reports(run_small, run_narrow, narrow_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
-    leak = run_small("attacks=span_check", f"data.plant=[{HOSTILE!r}]".replace("'", '"'))
-    private = run_small(
-        "attacks=[membership_tokens, membership_model]",
-        "data.canaries={repeats: [2], each: 1}",
-        "defenses.dp_sgd.noise_multiplier=2",
-        "clients.count=1",
+    leak = run_small(
+        "attacks=span_check",
+        "clients={count: 1, batch_size: 2}",
+        f'data.plant=["{HOSTILE}"]'.replace("\x1b", "\\x1b"),
     )
+    grid = {"rounds": 1, "attacks": "embedding_tokens", "model": {"name": str(narrow_folder)}}
+    grid |= {"data": {"max_records": 30}, "sweep": {"clients.count": [1, 2]}}
+    with pytest.MonkeyPatch.context() as patch:  # nobody visits these runs' own pages
+        patch.setattr("fedsim.experiments.run.write_report", lambda *_: None)
+        swept = sweep(grid, out=folder / "grid")
+        private = run_narrow(
+            "attacks=[membership_tokens, membership_model]",
+            "data.canaries={repeats: [2], each: 1}",
+            "defenses.dp_sgd.noise_multiplier=2",
+            "clients.count=1",
+        )
     write_report([leak, private], folder / "both.html")
-    (folder / "grid.yaml").write_text(
-        "{rounds: 1, attacks: [embedding_tokens], data: {max_records: 30},"
-        " sweep: {clients.count: [1, 2]}}"
-    )
-    grid = sweep(folder / "grid.yaml", overrides=(), out=folder / "grid")
     lab = {"methods": ["noisy_consensus"], "epsilons": 4, "shots": 2, "test_rows": 4}
     labs = {
         "icl": run_icl(lab, model=Echo(), out=folder / "icl").report,
@@ -40,7 +44,7 @@ def reports(run_small, tmp_path_factory):
     return labs | {
         "run": leak.report,
         "both": folder / "both.html",
-        "sweep": grid.path / "report.html",
+        "sweep": swept.path / "report.html",
     }
 
 
@@ -61,14 +65,14 @@ def visit(browser):
     context.close()
 
 
-@pytest.mark.parametrize("width", [360, 1920])
 @pytest.mark.parametrize("name", ["run", "both", "sweep", "icl", "probe"])
-def test_page_fits_a_phone_and_a_projector(name, width, reports, visit):
-    page = visit(reports[name], width)
+def test_page_fits_a_phone_and_a_projector(name, reports, visit):
+    page = visit(reports[name])
     page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    size = page.evaluate("parseFloat(getComputedStyle(document.body).fontSize)")
-    assert size >= (24 if width > 1000 else 16)
+    for width, least in (360, 16), (1920, 24):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("parseFloat(getComputedStyle(document.body).fontSize)") >= least
     assert page.locator("svg").count() == page.locator("[role=img][aria-label]").count() > 0
 
 

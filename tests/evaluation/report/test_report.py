@@ -11,6 +11,8 @@ from fedsim.evaluation.report.sentences import _pair
 from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.report.verdict import judge
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 
 def page(run):
     return run.report.read_text(encoding="utf-8")
@@ -44,10 +46,10 @@ def test_only_words_recovered_in_order_are_marked():
     ]
 
 
-def test_dp_verdict_states_the_unit_the_bound_and_the_seed(dp_run):
+def test_dp_verdict_states_the_unit_and_the_bound(dp_run):
     level, text = verdict(dp_run)
     assert level == "bounded"
-    assert re.search(r"Each record .* ε = (7\.9\d|8\.00), δ = 1e-05, if the seed is secret", text)
+    assert re.search(r"Each record .* ε = (7\.9\d|8\.00), δ = 1e-05\.", text)
     assert "adding or removing one of its records" in page(dp_run)
 
 
@@ -59,23 +61,23 @@ def test_secure_verdict_blames_the_sum(secure_run):
 
 
 @pytest.mark.slow
-def test_failed_or_inapplicable_attack_is_never_called_privacy(run_small):
+def test_failed_or_inapplicable_attack_is_never_called_privacy(run_narrow):
     failed = verdict(
-        run_small(
+        run_narrow(
             "attacks=last_layer_tokens",
             "defenses.secure_aggregation=true",
             "data={max_records: 600}",
             "clients.batch_size=64",
         )
     )
-    skipped = verdict(run_small("attacks=embedding_tokens", "clients.frozen=[embeddings]"))
+    skipped = verdict(run_narrow("attacks=embedding_tokens", "clients.frozen=[embeddings]"))
     assert (failed[0], skipped[0]) == ("unknown", "unknown")
     assert "not privacy" in failed[1]
     assert "embedding_tokens does not cover this set-up" in skipped[1]
 
 
-def test_tokens_alone_are_a_partial_leak(run_small):
-    assert verdict(run_small("attacks=embedding_tokens"))[0] == "partial"
+def test_tokens_alone_are_a_partial_leak(run_narrow):
+    assert verdict(run_narrow("attacks=embedding_tokens", "model.tied=false"))[0] == "partial"
 
 
 def test_comparison_tells_runs_apart_and_needs_no_private_folder(leak_run, dp_run, tmp_path):
@@ -89,10 +91,11 @@ def test_comparison_tells_runs_apart_and_needs_no_private_folder(leak_run, dp_ru
 
 def test_epsilon_is_never_rounded_down():
     assert formats.epsilon(1.001) == "1.01"
+    assert formats.epsilon(1.641e24) == "1.65e+24"
 
 
-def test_report_says_why_membership_has_no_score(run_small):
-    run = run_small(
+def test_report_says_why_membership_has_no_score(run_narrow):
+    run = run_narrow(
         "attacks=membership_model", "data.candidates=2", "clients={count: 1, batch_size: 1}"
     )
     assert "training reached none of the candidates" in run.report.read_text("utf-8")

@@ -26,6 +26,7 @@ class MoodScorer(Scorer):
 
 @pytest.mark.slow
 def test_a_new_metric_reaches_the_verdict_the_tables_the_charts_and_a_sweep(monkeypatch, tmp_path):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 32)
     monkeypatch.setattr(scorer, "SCORERS", [MoodScorer, *scorer.SCORERS])
     config = {"rounds": 1, "attacks": ["embedding_tokens"], "data": {"max_records": 20}}
     done = sweep(config | {"sweep": {"clients.count": [1]}}, out=tmp_path)
@@ -44,6 +45,7 @@ def test_every_score_has_a_declared_metric(leak_run, dp_run):
 
 @pytest.mark.slow
 def test_a_late_round_reads_no_more_files_than_an_early_one(run_small, monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 32)
     small = ("clients={count: 1, batch_size: 1, frozen: ['*.h.*']}", "data.max_held_out=2")
     run = run_small("rounds=8", "attacks=[embedding_tokens, membership_tokens]", *small)
     run.replace_scores([])

@@ -24,8 +24,9 @@ def test_rouge_by_hand():
     )
 
 
-def test_one_guess_cannot_score_twice():
-    assert sentence_metrics(sentences("a b", "a b"), sentences("a b"))["exact_match"] == 0.5
+def test_one_guess_reads_every_copy_of_its_record_and_no_other():
+    assert sentence_metrics(sentences("a b", "a b"), sentences("a b"))["exact_match"] == 1
+    assert sentence_metrics(sentences("a b", "a b c"), sentences("a b"))["rouge1"] == 0.5
 
 
 def test_guessing_more_does_not_pay():
