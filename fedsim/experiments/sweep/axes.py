@@ -42,7 +42,8 @@ def find_axes(points: Sequence[Point]) -> Iterator[Axis]:
     if any(key.endswith(".epsilon") for key in levels):
         candidates.append(("noise", "Noise multiplier", levels, lambda point: point.noise))
     units = " or ".join(dict.fromkeys(point.unit for point in points if point.unit))
-    candidates.append(("epsilon", f"ε of a {units}", levels, lambda point: point.epsilon))
+    spent = "Simulated ε" if any(point.first.simulated for point in points) else "ε"
+    candidates.append(("epsilon", f"{spent} of a {units}", levels, lambda point: point.epsilon))
     candidates.append(
         ("cohort", "Clients in a round", _COHORT_KEYS, lambda p: p.first.config.clients.cohort_size)
     )

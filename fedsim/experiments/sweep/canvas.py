@@ -59,4 +59,4 @@ class Canvas:
         lines = -(-sum(text.count("\n") + 1 for text in wrapped) // columns)
         figure.set_figheight(figure.get_figheight() + lines * (0.15 if self.paper else 0.3))
         place: Any = "outside lower center"
-        figure.legend(entries.values(), wrapped, loc=place, ncols=columns, frameon=False)
+        figure.legend(entries.values(), wrapped, loc=place, ncols=columns)

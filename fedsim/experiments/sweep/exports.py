@@ -1,27 +1,25 @@
 """Writing a sweep's report, its tables and its PDF figures."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
 
+from fedsim.core.catalog import defense_title
 from fedsim.core.io import replacing, write_text
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.charts import Chart, as_svg
-from fedsim.evaluation.report.page import template
-from fedsim.evaluation.report.summary import defense_title
+from fedsim.evaluation.report.page import render
 from fedsim.experiments.sweep.canvas import Canvas
 from fedsim.experiments.sweep.figures import plots
 from fedsim.experiments.sweep.labels import describe
-from fedsim.experiments.sweep.results import Outcome, Point
+from fedsim.experiments.sweep.results import Sweep
 from fedsim.experiments.sweep.tables import as_csv, as_latex, columns
 
 
-def write_exports(
-    path: Path, name: str, points: Sequence[Point], outcomes: Sequence[Outcome], *, missing: int
-) -> None:
-    """Write everything that is made from the cells. `missing` counts those not run yet."""
+def write_exports(sweep: Sweep) -> None:
+    """Write everything that is made from the cells."""
+    path, points, outcomes = sweep.path, sweep.points, sweep.outcomes
     screen, paper, files = Canvas(paper=False), Canvas(paper=True), []
     with matplotlib.rc_context(screen.style):
         charts = [
@@ -42,14 +40,15 @@ def write_exports(
     refusals: dict[str, dict[str, None]] = {}
     for cell, error in ((o.cell, o.error) for o in outcomes if o.refused):
         refusals.setdefault(error, {})[describe(cell.setting, cell.names)] = None
-    page = template("sweep.html.jinja").render(
-        name=name,
+    page = render(
+        Path(__file__).with_name("sweep.html.jinja"),
+        name=sweep.name,
         points=points,
         table=columns(points),
         charts=list(zip(charts, files, strict=True)),
         failures=[outcome for outcome in outcomes if outcome.error and not outcome.refused],
         refusals=refusals,
-        missing=missing,
+        missing=sweep.size - len(outcomes),
         claims=claims,
         formats=formats,
     )

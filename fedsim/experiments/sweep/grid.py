@@ -1,20 +1,29 @@
 """From a config with a `sweep` section to its cells."""
 
 import copy
-import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedsim.core.catalog import check_plugin_keys
-from fedsim.core.config.load import anchor_paths, apply_overrides, load_config, read_values, set_key
+from fedsim.core.config.load import (
+    Source,
+    load_config,
+    naming_file,
+    open_section,
+    parse_override,
+    read_values,
+    set_key,
+    split_key,
+)
+from fedsim.core.config.paths import anchored
 from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
+from fedsim.core.registry import short_name
 from fedsim.experiments.sweep.labels import describe, spell
-from fedsim.experiments.sweep.options import Option, combinations, read_axes, without_key
+from fedsim.experiments.sweep.options import Option, combinations, flatten, read_axes, without_key
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Cell:
         error: Why that config cannot run, if it cannot.
         family: The names of its named settings.
         names: What readers are shown in place of keys, values and attacks.
+        name: Its folder in `cells/`, once the sweep has given it one.
     """
 
     setting: dict[str, Any]
@@ -36,12 +46,7 @@ class Cell:
     error: str
     family: str = ""
     names: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        """Its folder. It follows from the config, so a grid can be extended or reordered."""
-        text = json.dumps(self.values, sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+    name: str = ""
 
     @property
     def label(self) -> str:
@@ -49,34 +54,28 @@ class Cell:
         return ", ".join(filter(None, (describe(self.setting, self.names), f"seed {self.seed}")))
 
 
-def read_cells(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str]
-) -> list[Cell]:
+def read_cells(source: Source, overrides: Iterable[str]) -> list[Cell]:
     """Return every cell, the seeds outermost, or raise `InputError` if none could run."""
-    try:
-        return _read_cells(source, overrides)
-    except InputError as error:
-        named = isinstance(source, Mapping) or str(error).startswith(str(source))
-        raise error if named else error.within(source) from None
+    base = read_values(Config, source)
+    with naming_file(source):
+        return _cells(
+            base, overrides, Path() if isinstance(source, Mapping) else Path(source).parent
+        )
 
 
-def _read_cells(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str]
-) -> list[Cell]:
-    base = read_values(source)
-    folder = Path() if isinstance(source, Mapping) else Path(source).parent
+def _cells(base: dict[str, Any], overrides: Iterable[str], folder: Path) -> list[Cell]:
     grid = base.pop("sweep", None)
     if not (isinstance(grid, dict) and grid):
         raise InputError("sweep: give the keys to vary, as in 'sweep: {clients.lr: [0.01, 0.1]}'.")
-    fixed = []
-    for override in overrides:
-        key, _, text = override.partition("=")
-        if (key := key.strip()).startswith("sweep."):
-            grid[key.removeprefix("sweep.")] = apply_overrides({}, [f"values={text}"])["values"]
+    fixed: dict[str, Any] = {}
+    for key, value in map(parse_override, overrides):
+        if key.startswith("sweep."):
+            grid[key.removeprefix("sweep.")] = value
         else:
             grid = without_key(grid, key)
-            fixed.append(override)
-    anchor_paths(apply_overrides(base, fixed), Path())
+            fixed |= flatten({key: value})
+            set_key(base, key, value)
+    base = anchored(Config, base, Path())
     if isinstance(watch := base.setdefault("eavesdrop", {}), dict):
         watch.setdefault("keep", "none")  # or every cell would store several models
 
@@ -86,14 +85,40 @@ def _read_cells(
     for option in combinations(axes | read_axes(grid, under="sweep")):
         values, setting = copy.deepcopy(base), dict(option.shown)
         for key in sorted(option.changes, key=len):  # a section before a key inside it
-            set_key(values, key, option.changes[key])
-        anchor_paths(values, folder)
+            _require_apart(key, fixed.keys() - {"seed"})
+            _change(values, key, option.changes[key], folder)
+        values = anchored(Config, values, folder)
         seed = setting.pop("seed")
         cell = Cell(setting, seed, values, _fault(values), ", ".join(option.family), names)
-        cells.setdefault(cell.name, cell)
+        cells.setdefault(json.dumps([setting, seed], default=str), cell)
     if all(cell.error for cell in cells.values()):
         raise InputError(next(iter(cells.values())).error)
     return list(cells.values())
+
+
+def _require_apart(swept: str, fixed: Iterable[str]) -> None:
+    """Refuse a `--set` that the sweep would undo, or that would make its labels untrue."""
+    for key in fixed:
+        pairs = zip(split_key(key), split_key(swept), strict=False)
+        if all(short_name(ours) == short_name(theirs) for ours, theirs in pairs):
+            raise InputError(
+                f"--set {key}: the sweep sets {swept}. Change that in the file, or fix all of it "
+                f"with --set {swept}=…"
+            )
+
+
+def _change(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
+    """Set a key. A defense or an empty section keeps the options that the base gives it."""
+    if key == "defenses" and isinstance(value, dict | list | str):
+        base, values[key] = open_section(values, key), copy.deepcopy(value)
+        values |= anchored(Config, values, folder)  # as the base's names are
+        for name, own in (chosen := open_section(values, key)).items():
+            if isinstance(base.get(name), dict) and (isinstance(own, dict) or own in (None, True)):
+                chosen[name] = base[name] | (own if isinstance(own, dict) else {})
+    elif value == {}:
+        open_section(values, key)
+    else:
+        set_key(values, key, value)
 
 
 def _names(names: Any) -> dict[str, str]:

@@ -2,18 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, Self
+from typing import Self
 
 from scipy.stats import t
 
+from fedsim.core.run_result import ResultKind, kind_of
+from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.summary import MeanScore, Summary, over_rounds
-from fedsim.evaluation.report.verdict import Result, judge
 from fedsim.evaluation.scoring.base import Metric
 from fedsim.experiments.sweep.grid import Cell
+from fedsim.runs.private_files import Reference
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ class Outcome:
     refused: bool = False
 
     @cached_property
-    def result(self) -> Result | None:
+    def result(self) -> ResultKind | None:
         """Whether it leaked, is bounded, or neither is known."""
-        return judge(self.summary).result if self.summary else None
+        return kind_of(Evidence(self.summary).reason) if self.summary else None
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,12 @@ class Estimate:
         """Summarize one figure from each seed. The interval stays within `limits`."""
         values, interval = [figure.value for figure in figures], None
         mean, count = fmean(values), len(values)
-        if count > 1:
+        if count > 1:  # not t.interval, which is NaN if all seeds agree
             reach = float(t.ppf(0.975, count - 1)) * stdev(values) / count**0.5
             interval = max(mean - reach, limits[0]), min(mean + reach, limits[1])
         return cls(mean, interval, fmean(figure.baseline for figure in figures), count)
 
 
-@dataclass(frozen=True)
 class Point:
     """One setting.
 
@@ -63,6 +65,7 @@ class Point:
         number: Its place in the sweep, from 1.
         setting: Its value for each swept key.
         runs: Its finished runs, by their folders.
+        first: One of them, for what they share.
         leaks: By attack and metric, over all rounds. Masked uploads are left out.
         utility: After the last round. The baseline is the untrained model.
         non_private: The same without DP.
@@ -73,22 +76,44 @@ class Point:
         names: The sweep's display names.
     """
 
-    number: int
-    setting: dict[str, Any]
-    runs: dict[str, Summary]
-    leaks: dict[tuple[str, Metric], Estimate]
-    utility: Estimate
-    non_private: Estimate | None
-    result: Result
-    of_model: dict[Metric, Estimate]
-    without_adversaries: Estimate | None
-    family: str
-    names: Mapping[str, str]
+    def __init__(self, number: int, outcomes: Sequence[Outcome]) -> None:
+        cell, results = outcomes[0].cell, {outcome.result for outcome in outcomes}
+        self.number, self.setting, self.names = number, cell.setting, cell.names
+        self.runs = {o.cell.name: o.summary for o in outcomes if o.summary}
+        self.first = next(iter(self.runs.values()))
+        self.family = cell.family or cell.names.get(self.first.title, self.first.title)
+        self.result = next(kind for kind in ("leaked", "unknown", "bounded") if kind in results)
+
+        leaks: dict[tuple[str, Metric], list[MeanScore]] = defaultdict(list)
+        of_model: dict[Metric, list[MeanScore]] = defaultdict(list)
+        for run in self.runs.values():
+            rounds: dict[tuple[str, Metric], list[MeanScore]] = defaultdict(list)
+            for leak in (leak for leak in run.leaks if leak.view != "masked uploads"):
+                for metric, figure in leak.figures.items():
+                    rounds[leak.attack, metric].append(figure)
+            for key, figures in rounds.items():
+                leaks[key].append(over_rounds(key[1], figures))
+            for metric, scores in run.model_scores.items():
+                of_model[metric].append(MeanScore.mean(scores[-1:]))
+        self.leaks = {key: Estimate.of(figures, key[1].limits) for key, figures in leaks.items()}
+        self.of_model = {m: Estimate.of(figures, m.limits) for m, figures in of_model.items()}
+
+        trained = [MeanScore(r.utility[r.config.rounds], r.utility[0]) for r in self.runs.values()]
+        self.utility = Estimate.of(trained, self.first.utility_metric.limits)
+        self.non_private = self._beside(lambda run: run.reference)
+        self.without_adversaries = self._beside(lambda run: run.without_adversaries)
+
+    def _beside(self, other: Callable[[Summary], Reference | None]) -> Estimate | None:
+        """Return the last utility of another training, over the seeds for which that finished."""
+        pairs = ((other(run), run.utility[0]) for run in self.runs.values())
+        figures = [MeanScore(o.utility[-1], first) for o, first in pairs if o and not o.error]
+        return Estimate.of(figures, self.first.utility_metric.limits) if figures else None
 
     @property
-    def first(self) -> Summary:
-        """One of its runs, for what they share."""
-        return next(iter(self.runs.values()))
+    def majority(self) -> float | None:
+        """For a classifier, the mean accuracy of always naming the commonest class."""
+        shares = [run.majority for run in self.runs.values() if run.majority is not None]
+        return fmean(shares) if shares else None
 
     @property
     def epsilon(self) -> float | None:
@@ -149,47 +174,21 @@ class Point:
         return max(scores, key=lambda score: score.mean - score.baseline, default=None)
 
 
-def gather(outcomes: Iterable[Outcome]) -> list[Point]:
-    """Return a point for each setting that has a finished run."""
-    groups: dict[str, list[Outcome]] = defaultdict(list)
-    for outcome in outcomes:
-        groups[json.dumps(outcome.cell.setting, default=str)].append(outcome)
-    numbered = enumerate(groups.values(), 1)
-    return [_point(number, group) for number, group in numbered if any(o.summary for o in group)]
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep's folder, and the outcomes so far of its `size` cells."""
 
+    path: Path
+    name: str
+    names: Mapping[str, str]
+    size: int
+    outcomes: list[Outcome]
 
-def _point(number: int, outcomes: list[Outcome]) -> Point:
-    runs = {o.cell.name: o.summary for o in outcomes if o.summary}
-    results = {outcome.result for outcome in outcomes}
-    leaks: dict[tuple[str, Metric], list[MeanScore]] = defaultdict(list)
-    of_model: dict[Metric, list[MeanScore]] = defaultdict(list)
-    utility, non_private, honest = [], [], []
-    for run in runs.values():
-        rounds: dict[tuple[str, Metric], list[MeanScore]] = defaultdict(list)
-        for leak in (leak for leak in run.leaks if leak.view != "masked uploads"):
-            for metric, figure in leak.figures.items():
-                rounds[leak.attack, metric].append(figure)
-        for key, figures in rounds.items():
-            leaks[key].append(over_rounds(key[1], figures))
-        untrained, *_, last = run.utility.values()
-        utility.append(MeanScore(last, untrained))
-        if run.non_private is not None:
-            non_private.append(MeanScore(run.non_private, untrained))
-        if run.without_adversaries and not run.without_adversaries.error:
-            honest.append(MeanScore(run.without_adversaries.utility[-1], untrained))
-        for metric, scores in run.model_scores.items():
-            of_model[metric].append(MeanScore.mean(scores[-1:]))
-    limits, cell = run.utility_metric.limits, outcomes[0].cell
-    return Point(
-        number,
-        cell.setting,
-        runs,
-        {key: Estimate.of(figures, key[1].limits) for key, figures in leaks.items()},
-        Estimate.of(utility, limits),
-        Estimate.of(non_private, limits) if non_private else None,
-        "leaked" if "leaked" in results else "unknown" if "unknown" in results else "bounded",
-        {metric: Estimate.of(figures, metric.limits) for metric, figures in of_model.items()},
-        Estimate.of(honest, limits) if honest else None,
-        cell.family or cell.names.get(run.title, run.title),
-        cell.names,
-    )
+    @cached_property
+    def points(self) -> list[Point]:
+        """One for each setting that has a finished run. Ask only once no more will come."""
+        groups: dict[str, list[Outcome]] = defaultdict(list)
+        for outcome in self.outcomes:
+            groups[json.dumps(outcome.cell.setting, default=str)].append(outcome)
+        numbered = enumerate(groups.values(), 1)
+        return [Point(number, group) for number, group in numbered if any(o.summary for o in group)]

@@ -1,35 +1,31 @@
 """Running a sweep's cells, and picking up where an earlier try stopped."""
 
-import json
-import os
+import logging
+import shutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fedsim.core.errors import Incompatible
-from fedsim.core.io import write_text
+from fedsim.core.config.load import Source, load_config
+from fedsim.core.config.schema import HUB
+from fedsim.core.errors import Changed, Incompatible, InputError, RunError
 from fedsim.evaluation.report.summary import Summary
 from fedsim.experiments.run import run
 from fedsim.experiments.sweep.exports import write_exports
 from fedsim.experiments.sweep.grid import Cell, read_cells
-from fedsim.experiments.sweep.results import Outcome, Point, gather
+from fedsim.experiments.sweep.identity import Namer
+from fedsim.experiments.sweep.index import INDEX, Index, write_index
+from fedsim.experiments.sweep.results import Outcome, Sweep
+from fedsim.runs.folder import Run
 from fedsim.runs.paths import claimed
+from fedsim.runs.private_files import secret_key
 
-_INDEX, _FORMAT_VERSION = "sweep.json", 1
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A sweep's folder, each cell's outcome, and the means over seeds."""
-
-    path: Path
-    outcomes: list[Outcome]
-    points: list[Point]
+_log = logging.getLogger("fedsim")
 
 
 def sweep(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: Source,
     *,
     overrides: Iterable[str] = (),
     out: Path | None = None,
@@ -45,38 +41,68 @@ def sweep(
     """
     name = "sweep" if isinstance(config, Mapping) else Path(config).stem
     cells = read_cells(config, overrides)
-    path, outcomes = out or Path("runs", name), list[Outcome]()
-    with claimed(path, resume=(path / _INDEX).exists(), marker=_INDEX):
-        _write_index(path, outcomes)
+    path = out or Path("runs", name)
+    with claimed(path, resume=(path / INDEX).exists(), marker=INDEX):
+        earlier, done = Index.read(path), Sweep(path, name, cells[0].names, len(cells), [])
+        if not earlier.cells:
+            write_index(done)  # which marks the folder as a sweep's
+        namer = Namer(secret_key(path))
+        cells = [replace(cell, name=namer.name(cell.values)) for cell in cells]
+        _say_what_is_stale(earlier, cells)
         try:
             for number, cell in enumerate(cells, 1):
                 on_cell(number, len(cells), cell, None)
-                outcomes.append(_attempt(cell, path / "cells" / cell.name))
-                _write_index(path, outcomes)
-                on_cell(number, len(cells), cell, outcomes[-1])
+                done.outcomes.append(_attempt(cell, path / "cells" / cell.name))
+                write_index(done)
+                on_cell(number, len(cells), cell, done.outcomes[-1])
         finally:  # an interrupted sweep reports what it has
-            points = gather(outcomes)
-            write_exports(path, name, points, outcomes, missing=len(cells) - len(outcomes))
-    return Sweep(path, outcomes, points)
+            write_exports(done)
+    return done
+
+
+def _say_what_is_stale(earlier: Index, cells: list[Cell]) -> None:
+    now = {repr((cell.setting, cell.seed)): f"cells/{cell.name}" for cell in cells}
+    finished = (entry for entry in earlier.cells if not entry.error)
+    if stale := sum(now.get(repr((e.setting, e.seed)), e.run) != e.run for e in finished):
+        _log.warning(
+            "A setting, a plug-in, the data, the model or fedsim has changed since %d of the cells "
+            "ran. Their old results stay in cells/, and are not used.",
+            stale,
+        )
 
 
 def _attempt(cell: Cell, folder: Path) -> Outcome:
     if cell.error:
         return Outcome(cell, None, cell.error)
     try:
-        return Outcome(cell, Summary.of(run(cell.values, out=folder, resume=folder.exists())))
+        return Outcome(cell, Summary.of(_finished(cell, folder)))
     except Exception as error:  # whatever a cell does, the others go on
-        return Outcome(
-            cell, None, str(error) or type(error).__name__, isinstance(error, Incompatible)
-        )
+        return Outcome(cell, None, _shareable(error, folder), isinstance(error, Incompatible))
 
 
-def _write_index(path: Path, outcomes: list[Outcome]) -> None:
-    cells = [
-        {"run": f"cells/{o.cell.name}", "setting": o.cell.setting, "seed": o.cell.seed}
-        | {"status": "failed" if o.error else "completed", "error": o.error, "result": o.result}
-        | {"refused": o.refused}
-        for o in outcomes
-    ]
-    index = {"format_version": _FORMAT_VERSION, "cells": cells}
-    write_text(path / _INDEX, json.dumps(index, indent=2, default=str))
+def _finished(cell: Cell, folder: Path) -> Run:
+    """Return a cell's run. Its name vouches for every input but a data set on the hub."""
+    on_disk = not load_config(cell.values).data.source.startswith(HUB)
+    if (
+        on_disk
+        and (folder / "manifest.json").exists()
+        and Run(folder).manifest.status == "completed"
+    ):
+        return Run(folder)
+    with suppress(Changed):
+        return run(cell.values, out=folder, resume=folder.exists())
+    shutil.rmtree(folder)  # it was begun before a move, or on another state of that data set
+    return run(cell.values, out=folder)
+
+
+def _shareable(error: Exception, folder: Path) -> str:
+    """Return an error's text, less a client's own words if they may quote the user's records."""
+    with suppress(InputError):  # the cell failed before it had a folder
+        failed = Run(folder)
+        if (
+            isinstance(error, RunError)
+            and (config := failed.private.config())
+            and config.data.is_users
+        ):
+            return f"{failed.manifest.error} Its clients' logs are in cells/{folder.name}/private."
+    return str(error) or type(error).__name__

@@ -28,6 +28,9 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "–": "--",
 }
 
+_MISSING = {"None", "null", "NULL", "NA", "N/A", "n/a", "<NA>", "NaN", "nan"}  # to pandas
+_MISSING |= {"#N/A", "#N/A N/A", "#NA", "1.#IND", "1.#QNAN"}
+
 
 def columns(points: Sequence[Point], *, brief: bool = False) -> dict[str, list[str]]:
     """Return the table by its headings. A `brief` one has no intervals, and fits a terminal."""
@@ -39,30 +42,24 @@ def columns(points: Sequence[Point], *, brief: bool = False) -> dict[str, list[s
         return show(estimate.mean) + ("" if brief or low == high else f" [{low}, {high}]")
 
     def utility(point: Point, estimate: Estimate | None) -> str:
-        return spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
+        figure = spread(estimate, partial(formats.utility, metric=point.first.utility_metric))
+        return figure + formats.no_better(estimate.mean, point.majority) if estimate else figure
 
     metrics = " or ".join(dict.fromkeys(point.first.utility_metric.name for point in points))
-    table = {"#": [str(point.number) for point in points]}
-    keys = list(dict.fromkeys(key for point in points for key in point.setting))
-    names = points[0].names if points else {}
-    for key, heading in zip(keys, headings(keys, names), strict=True):
-        table[printable(heading)] = [
-            printable(shown(p.setting[key], names)) if key in p.setting else "–" for p in points
-        ]
+    table, names = dict[str, list[str]](), points[0].names if points else {}
     for unit in ("record", "client"):
-        spent = (formats.epsilon(p.epsilon) if p.unit == unit else "–" for p in points)
-        table[f"ε of a {unit}"] = list(spent)
+        table[f"ε of a {unit}"] = [
+            formats.epsilon(p.epsilon, simulated=p.first.simulated) if p.unit == unit else "–"
+            for p in points
+        ]
     runs = [run for point in points for run in point.runs.values()]
     leaks = (leak for run in runs for leak in run.leaks)
-    for metric in headline_metrics(runs) if brief else metrics_in(leaks):
-        scores = [point.strongest(metric) for point in points]
+    attacked = headline_metrics(runs) if brief else metrics_in(leaks)
+    scores = {metric: [point.strongest(metric) for point in points] for metric in attacked}
+    scores |= {m: [p.of_model.get(m) for p in points] for point in points for m in point.of_model}
+    for metric, found in scores.items():
         table[metric.label] = [
-            f"{spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–" for s in scores
-        ]
-    for metric in dict.fromkeys(metric for point in points for metric in point.of_model):
-        table[metric.label] = [
-            f"{spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–"
-            for s in (point.of_model.get(metric) for point in points)
+            f"{spread(s, '{:.2f}'.format)} ({s.baseline:.2f})" if s else "–" for s in found
         ]
     table["Result"] = [point.result for point in points]
     table[metrics.capitalize()] = [utility(point, point.utility) for point in points]
@@ -77,21 +74,43 @@ def columns(points: Sequence[Point], *, brief: bool = False) -> dict[str, list[s
         table["Compressed"] = ["–" if size is None else f"{size:.3g} MB" for size in needed]
     if not brief and len({len(point.runs) for point in points}) > 1:
         table["Seeds"] = [str(len(point.runs)) for point in points]
-    return {names.get(name, name): cells for name, cells in table.items() if set(cells) - {"–"}}
+    keys = _swept_keys(points)
+    every = [("#", [str(point.number) for point in points])]
+    for key, heading in zip(keys, headings(keys, names), strict=True):
+        values = (shown(p.setting[key], names) if key in p.setting else "–" for p in points)
+        every.append((printable(heading), list(map(printable, values))))
+    every += [(names.get(name, name), cells) for name, cells in table.items() if set(cells) - {"–"}]
+    titles, cells = zip(*every, strict=True)
+    return dict(zip(_distinct(titles), cells, strict=True))
+
+
+def _swept_keys(points: Sequence[Point]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point.setting))
+
+
+def _distinct(headings: Sequence[str]) -> list[str]:
+    """Mark a heading that a later column has too. The user's settings come first."""
+    found: list[str] = []
+    for heading in reversed(headings):
+        while heading in found:
+            heading += " (setting)"
+        found.append(heading)
+    return found[::-1]
 
 
 def as_csv(points: Sequence[Point]) -> str:
     """Return a row for each setting, attack and metric."""
-    keys = list(dict.fromkeys(key for point in points for key in point.setting))
-    text = io.StringIO()
+    keys, text = _swept_keys(points), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     header = ["point", *keys, "epsilon", "epsilon_unit", "attack", "metric"]
-    writer.writerow(map(_inert, [*header, "mean", "low", "high", "baseline", "seeds", "result"]))
+    header += ["mean", "low", "high", "baseline", "seeds", "result", "epsilon_simulated"]
+    writer.writerow(map(_inert, _distinct(header)))
     for point in points:
         values = [point.setting.get(key, "") for key in keys]
         texts = (value if type(value) in (int, float) else spell(value) for value in values)
         start = [point.number, *texts, point.epsilon, point.unit]
-        writer.writerows(map(_inert, [*start, *figure, point.result]) for figure in _figures(point))
+        end = [point.result, point.first.simulated]
+        writer.writerows(map(_inert, [*start, *figure, *end]) for figure in _figures(point))
     return text.getvalue()
 
 
@@ -124,7 +143,8 @@ def _figures(point: Point) -> Iterator[list[object]]:
 
 
 def _inert(value: object) -> object:
-    """Keep a spreadsheet from taking text for a formula."""
+    """Keep a spreadsheet from taking text for a formula, and pandas from taking it for a gap."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    misread = value in _MISSING or value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(value)}" if misread else printable(value)

@@ -1,5 +1,5 @@
+import copy
 import csv
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -13,6 +13,7 @@ from fedsim.experiments.sweep.axes import curves, find_axes
 from fedsim.experiments.sweep.canvas import Canvas
 from fedsim.experiments.sweep.figures import plots
 from fedsim.experiments.sweep.grid import read_cells
+from fedsim.experiments.sweep.identity import Namer
 from fedsim.experiments.sweep.results import Estimate
 from fedsim.experiments.sweep.run import sweep
 from fedsim.experiments.sweep.tables import as_csv, as_latex, columns
@@ -27,8 +28,18 @@ CONFIG = {
 }
 
 
+def changed(point, **attributes):
+    vars(point := copy.copy(point)).update(attributes)
+    return point
+
+
 @pytest.fixture(scope="module")
-def swept(tmp_path_factory):
+def config(narrow_folder):
+    return CONFIG | {"model": {"name": str(narrow_folder), "tied": False}}
+
+
+@pytest.fixture(scope="module")
+def swept(config, tmp_path_factory):
     """A sweep that was interrupted after one cell, and run again."""
     out, finished = tmp_path_factory.mktemp("sweep"), {}
 
@@ -40,9 +51,9 @@ def swept(tmp_path_factory):
             finished[file] = file.stat().st_mtime_ns
 
     with pytest.raises(KeyboardInterrupt):
-        sweep(CONFIG, out=out, on_cell=interrupt)
+        sweep(config, out=out, on_cell=interrupt)
     assert "5 cells did not run yet" in (out / "report.html").read_text(encoding="utf-8")
-    done = sweep(CONFIG, out=out)
+    done = sweep(config, out=out)
     assert [file.stat().st_mtime_ns for file in finished] == list(finished.values()) != []
     return done
 
@@ -75,8 +86,8 @@ def test_unknown_result_is_named_in_every_output(swept):
     assert [point.result for point in swept.points] == ["leaked", "bounded"]
     cells = json.loads((swept.path / "sweep.json").read_bytes())["cells"]
     assert [cell["result"] for cell in cells] == ["leaked", None, "bounded"] * 2
-    points = [swept.points[0], dataclasses.replace(swept.points[1], result="unknown")]
-    assert as_csv(points).splitlines()[-1].endswith(",unknown")
+    points = [swept.points[0], changed(swept.points[1], result="unknown")]
+    assert as_csv(points).splitlines()[-1].endswith(",unknown,False")
     assert "& unknown &" in as_latex(points)
     for plot in plots(points, [], Canvas(paper=False)):
         labels = [line.get_label() for axes in plot.figure.axes for line in axes.lines]
@@ -91,7 +102,7 @@ def test_there_is_a_pdf_for_the_trade_off_and_for_each_axis(swept):
 
 @pytest.mark.slow
 def test_users_text_stays_text_in_csv_and_latex(swept):
-    point = dataclasses.replace(swept.points[0], setting={"data.plant": "=1+1 \\input{x} 5%_&"})
+    point = changed(swept.points[0], setting={"data.plant": "=1+1 \\input{x} 5%_&"})
     assert ",'=1+1 " in as_csv([point])
     assert r"\textbackslash{}input\{x\} 5\%\_\&" in as_latex([point])
 
@@ -103,9 +114,10 @@ def test_interval_is_students_and_needs_two_seeds():
 
 
 def test_override_fixes_or_replaces_an_axis_and_keeps_the_other_cells_folders():
-    before = {cell.name for cell in read_cells(CONFIG, [])}
+    name = Namer(key=1).name
+    before = {name(cell.values) for cell in read_cells(CONFIG, [])}
     fewer = read_cells(CONFIG, ["seed=1", f"sweep.{NOISE}=[3, 5]"])
-    assert [(cell.seed, cell.name in before) for cell in fewer] == [(1, True), (1, False)]
+    assert [(cell.seed, name(cell.values) in before) for cell in fewer] == [(1, True), (1, False)]
 
 
 @pytest.mark.parametrize(
@@ -162,8 +174,8 @@ def test_named_setting_changes_its_keys_together_unless_one_is_fixed():
 
 
 @pytest.fixture(scope="module")
-def named(tmp_path_factory):
-    return sweep(CONFIG | {"sweep": NAMED}, out=tmp_path_factory.mktemp("named"))
+def named(config, tmp_path_factory):
+    return sweep(config | {"sweep": NAMED}, out=tmp_path_factory.mktemp("named"))
 
 
 @pytest.mark.slow
@@ -196,13 +208,13 @@ def test_table_and_figures_compile(named, swept, tmp_path):
 def test_tables_intervals_stay_within_what_is_possible(swept):
     (key,) = (key for key in swept.points[0].leaks if key[1].name == "token_f1")
     wide = Estimate.of([MeanScore(0.9, 0.1), MeanScore(1, 0.1)])
-    point = dataclasses.replace(swept.points[0], leaks={key: wide})
+    point = changed(swept.points[0], leaks={key: wide})
     assert columns([point])["Token F1"] == ["0.95 [0.31, 1.00] (0.10)"]
 
 
 @pytest.mark.slow
-def test_what_cannot_be_combined_is_a_result_in_the_grid(command, tmp_path):
-    config = CONFIG | {"attacks": [], "clients": {"count": 2, "batch_size": 2}}
+def test_what_cannot_be_combined_is_a_result_in_the_grid(command, config, tmp_path):
+    config = config | {"attacks": [], "clients": {"count": 2, "batch_size": 2}}
     config["sweep"] = {"strategy": ["fedavg", "krum"], "defenses": ["secure_aggregation"]}
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     assert command("sweep", "c.yaml", "--out", "out")[0] == 0
@@ -210,3 +222,19 @@ def test_what_cannot_be_combined_is_a_result_in_the_grid(command, tmp_path):
     assert "Krum needs each client" in page
     assert ">cannot<" in page
     assert "<image" not in page  # which its content policy would block
+
+
+def test_client_error_that_quotes_the_users_record_stays_in_private(texts, narrow_folder, tmp_path):
+    (tmp_path / "notes.txt").write_text("\n".join(texts))
+    (tmp_path / "loud.py").write_text(
+        "from fedsim import UpdateTransform\n"
+        "class Loud(UpdateTransform):\n"
+        "    def transform(self, update, generator):\n"
+        "        raise ValueError('my PIN is 4711')\n"
+    )
+    config = {"data": {"source": str(tmp_path / "notes.txt")}, "clients": {"count": 1}}
+    config |= {"attacks": [], "defenses": f"{tmp_path}/loud.py:Loud", "sweep": {"rounds": [1]}}
+    done = sweep(config, overrides=[f"model.name={narrow_folder}"], out=tmp_path / "out")
+    holders = [p for p in done.path.rglob("*.*") if b"PIN is 4711" in p.read_bytes()]
+    assert {path.parts[-4] for path in holders} == {"private"}
+    assert "/private." in done.outcomes[0].error

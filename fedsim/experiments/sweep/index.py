@@ -1,0 +1,79 @@
+"""`sweep.json`, from which a sweep's report can be built again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import InputError
+from fedsim.core.frozen import Frozen
+from fedsim.core.io import read_json, write_text
+from fedsim.evaluation.report.summary import Summary
+from fedsim.experiments.sweep.grid import Cell
+from fedsim.experiments.sweep.results import Outcome, Sweep
+from fedsim.runs.folder import Run
+
+INDEX, _FORMAT_VERSION = "sweep.json", 1
+
+
+class Entry(Frozen):
+    """One cell that has been tried."""
+
+    run: str
+    setting: dict[str, Any]
+    seed: Any
+    status: str
+    error: str = ""
+    result: str | None = None
+    refused: bool = False
+    family: str = ""
+
+
+class Index(Frozen):
+    """A sweep's cells. `missing` counts those that have not been tried yet."""
+
+    format_version: int = _FORMAT_VERSION
+    name: str = "sweep"
+    names: dict[str, str] = {}
+    missing: int = 0
+    cells: list[Entry] = []
+
+    @classmethod
+    def read(cls, folder: Path) -> "Index":
+        """Return a folder's index, or an empty one."""
+        if not (folder / INDEX).exists():
+            return cls()
+        index = read_json(folder / INDEX, cls.model_validate_json)
+        if index.format_version > _FORMAT_VERSION:
+            raise InputError(f"{folder}: is from a later fedsim. Upgrade this one.")
+        return index
+
+
+def read_sweep(folder: Path) -> Sweep:
+    """Return a sweep with its cells' runs as they are."""
+    index, outcomes = Index.read(folder), []
+    for entry in index.cells:
+        name = Path(entry.run).name
+        cell = Cell(entry.setting, entry.seed, {}, "", entry.family, index.names, name)
+        summary = None if entry.error else Summary.of(Run(folder / "cells" / name))
+        outcomes.append(Outcome(cell, summary, entry.error, entry.refused))
+    return Sweep(folder, index.name, index.names, len(outcomes) + index.missing, outcomes)
+
+
+def write_index(sweep: Sweep) -> None:
+    """Note the outcomes so far."""
+    entries = [
+        Entry(
+            run=f"cells/{each.cell.name}",
+            setting=each.cell.setting,
+            seed=each.cell.seed,
+            status="failed" if each.error else "completed",
+            error=each.error,
+            result=each.result,
+            refused=each.refused,
+            family=each.cell.family,
+        )
+        for each in sweep.outcomes
+    ]
+    missing = sweep.size - len(entries)
+    index = Index(name=sweep.name, names=dict(sweep.names), missing=missing, cells=entries)
+    write_text(sweep.path / INDEX, json.dumps(index.model_dump(), indent=2, default=str))
