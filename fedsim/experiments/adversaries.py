@@ -1,10 +1,22 @@
 """A config's adversaries, checked against the rest of it."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 from fedsim.attacks.poisoning.base import Adversary, create_adversary
 from fedsim.core.config.schema import Config
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, blaming
 from fedsim.core.registry import short_name
 from fedsim.models.model import Model
+
+
+def require_among(
+    key: str, named: Sequence[int] | None, noun: Literal["round", "client"], config: Config
+) -> None:
+    """Refuse rounds or clients that the run does not have."""
+    last = config.rounds if noun == "round" else config.clients.count - 1
+    if named and max(named) > last:
+        raise InputError(f"{key}: names {noun} {max(named)}, but the last is {last}. Remove it.")
 
 
 def choose_adversaries(config: Config) -> tuple[Adversary, ...]:
@@ -12,14 +24,8 @@ def choose_adversaries(config: Config) -> tuple[Adversary, ...]:
     chosen, owners = tuple(map(create_adversary, config.adversaries)), dict[int, str]()
     for choice, adversary in zip(config.adversaries, chosen, strict=True):
         key = f"adversaries.{short_name(choice.name)}"
-        for noun, named, last in (
-            ("client", adversary.clients, config.clients.count - 1),
-            ("round", adversary.rounds or (), config.rounds),
-        ):
-            if max(named, default=0) > last:
-                raise InputError(
-                    f"{key}.{noun}s: names {noun} {max(named)}, but the last is {last}. Remove it."
-                )
+        require_among(f"{key}.clients", adversary.clients, "client", config)
+        require_among(f"{key}.rounds", adversary.rounds, "round", config)
         for client in adversary.clients:
             if client in owners:
                 raise InputError(
@@ -33,7 +39,5 @@ def choose_adversaries(config: Config) -> tuple[Adversary, ...]:
 def check_adversaries(adversaries: tuple[Adversary, ...], config: Config, model: Model) -> None:
     """Let each adversary refuse the model or the settings."""
     for choice, adversary in zip(config.adversaries, adversaries, strict=True):
-        try:
+        with blaming(f"adversaries.{short_name(choice.name)}"):
             adversary.check(model, config.public())
-        except InputError as error:
-            raise error.within(f"adversaries.{short_name(choice.name)}") from None

@@ -10,7 +10,13 @@ from typing import get_args
 import torch
 
 from fedsim.attacks.extraction.ranking import LanguageModel, distinct, measures
-from fedsim.attacks.extraction.sampling import OPENINGS, Method, first_words, start_token, write
+from fedsim.attacks.extraction.sampling import (
+    COMMON_PREFIXES,
+    Method,
+    first_words,
+    start_token,
+    write,
+)
 from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
 from fedsim.core.template import PLANTED_PROMPT, Template
@@ -96,7 +102,7 @@ def extract(
     asked = _question(model, template) if template else []
     if run and data and training_text is None:
         training_text = list(map(own, _trained_on(run)))
-    prefixes = prefixes or (*(run.server.granted().prefixes if run else ()), *OPENINGS)
+    prefixes = prefixes or (*(run.server.granted().prefixes if run else ()), *COMMON_PREFIXES)
     most = getattr(model.network.config, "max_position_embeddings", None)
     if length and most and length > most:
         raise InputError(f"length: this model reads at most {most} tokens. Lower it.")

@@ -5,10 +5,10 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,97 +18,116 @@ from fedsim.core.client_log import ClientLog
 from fedsim.core.config.errors import validate
 from fedsim.core.config.schema import Config, DataConfig
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.io import write_text
-from fedsim.data.dataset import own_examples
+from fedsim.core.io import make_private_folder, write_text
+from fedsim.data.own_records import own_examples
 from fedsim.evaluation.report import formats
-from fedsim.evaluation.report.summary import defense_title
+from fedsim.experiments.terms import Terms
 from fedsim.federation.defense_stack import choose_defenses
 from fedsim.federation.engines.flower import party_config
 from fedsim.federation.engines.flower.client_app import answer
+from fedsim.federation.engines.flower.keys import Keys
 from fedsim.federation.engines.flower.processes import listening
 from fedsim.federation.engines.flower.superlink import SuperLink
 from fedsim.federation.engines.flower.supernode import run_node
-from fedsim.federation.engines.remote.invitation import Invitation, for_other_machines
-from fedsim.models.load import restore_model
+from fedsim.federation.engines.remote.invitation import Invitation, check_for_other_machines
 
 _log = logging.getLogger("fedsim")
 _LINGER_SECONDS = 2  # for the SuperNode to pass the last reply on
 
+Consent: TypeAlias = Callable[[str], None]
+"""Is told the risk, and raises `InputError` unless the user accepts it."""
 
-def join(file: Path, data: Mapping[str, Any]) -> Path:
+
+def refuse(risk: str) -> None:
+    """The answer when nobody can be asked."""
+    raise InputError(f"{risk} Nothing was sent. To join all the same, add --yes.")
+
+
+def join(file: Path, data: Mapping[str, Any], consent: Consent = refuse) -> Path:
     """Train in the invited run until it ends, and return the folder that holds its log.
 
     Args:
         file: The invitation. The folder goes beside it, where a second `join` finds the spent ε.
         data: The keys of a config's `data`. If empty, the client goes on with its earlier text.
+        consent: Asked before the user's own text goes to a run that does not protect it.
     """
     invitation = Invitation.read(file)
     run = hashlib.sha256(invitation.certificate.encode()).hexdigest()[:8]
     folder = (file.parent / f"client-{invitation.client}-{run}").resolve()
-    folder.mkdir(mode=0o700, exist_ok=True)
+    make_private_folder(folder)
     try:
         with FileLock(folder / ".lock", timeout=0):
-            _prepare(folder, invitation, data)
+            _prepare(folder, invitation, data, consent)
             _take_part(folder, invitation)
     except Timeout:
         raise InputError(f"{file}: is in use by another fedsim join. Stop that first.") from None
     return folder
 
 
-def _prepare(folder: Path, invitation: Invitation, data: Mapping[str, Any]) -> None:
-    config, own_files = for_other_machines(invitation.config), folder / party_config.FOLDER
-    defenses, stored = choose_defenses(config), own_files / party_config.SETUP
-    earlier = None
+def _prepare(
+    folder: Path, invitation: Invitation, data: Mapping[str, Any], consent: Consent = refuse
+) -> None:
+    """Show the terms, and store the client's setup. What is stored has been agreed to."""
+    config = invitation.config.model_copy(update={"engine": "remote", "device": "auto"})
+    check_for_other_machines(config)
+    defenses, own_files = choose_defenses(config), folder / party_config.FOLDER
+    stored, setup, earlier = own_files / party_config.SETUP, None, None
     if stored.exists():
-        earlier = party_config.ClientSetup.model_validate_json(stored.read_bytes())
-    if data or not earlier:
-        for name, text in invitation.architecture.items():
-            write_text(own_files / party_config.ARCHITECTURE / name, text)
-        try:
-            model = restore_model(own_files / party_config.ARCHITECTURE, config.model, {})
-        except Exception as error:  # transformers and tokenizers each have their own
-            raise InputError("The invitation's model is damaged. Ask for it again.") from error
-        seed = earlier.seed if earlier else secrets.randbits(128)
-        own = Config(seed=seed, model=config.model, data=validate(DataConfig, data, under="data"))
-        examples = tuple(example.row for example in own_examples(own, model))
-        if earlier and examples != earlier.examples and ClientLog(folder).entries():
+        setup = earlier = party_config.ClientSetup.model_validate_json(stored.read_bytes())
+        if earlier.config != config:
             raise InputError(
-                "This client has already trained on other text in this run. Leave out --text, "
-                "--data and --set to go on with that."
+                "This invitation's settings are not those that this client joined the run with. "
+                "Use the first one."
             )
+    settings = validate(DataConfig, data, under="data")
+    if data or not setup:
+        model = invitation.restore_model(own_files / party_config.ARCHITECTURE)
+        seed = earlier.seed if earlier else secrets.randbits(128)
+        own = Config(seed=seed, model=config.model, data=settings)
+        examples = own_examples(own, model, private=bool(defenses.private))
         if defenses.trainer:
             defenses.trainer.check_client(config, records=len(examples))
-        earlier = party_config.ClientSetup(
+        setup = party_config.ClientSetup(
             config=config,
-            examples=examples,
+            examples=tuple(example.row for example in examples),
             weight=defenses.weight(len(examples)),
             seed=seed,
             protocol=defenses.protocol_name,
             threads=torch.get_num_threads(),
         )
-        write_text(stored, earlier.model_dump_json())
+    is_new = earlier is None or setup.examples != earlier.examples
+    if is_new and ClientLog(folder).entries():
+        raise InputError(
+            "This client has already trained on other text in this run. Leave out --text, "
+            "--data and --set to go on with that."
+        )
 
-    held = formats.count(len(earlier.examples), "record")
-    _log.info("You are client %d, with %s.", invitation.client, held)
-    for name, claim in defenses.claims.items():
-        _log.info("%s: %s", defense_title(name), claim)
-    protections = (defense.protection(config) for defense in defenses.by_key.values())
-    if not any(protection and protection.against_server for protection in protections):
-        _log.warning("This run has no DP-SGD: expect the server to read your text.")
+    terms = Terms.of(config, defenses, records=len(setup.examples))
+    held = formats.count(len(setup.examples), "record")
+    _log.info(
+        "You are client %d of the run at %s, with %s.", invitation.client, invitation.host, held
+    )
+    for line in terms.lines:
+        _log.info("%s", line)
+    if terms.risk and is_new and (settings.plant or settings.is_users):
+        consent(terms.risk)
+    elif terms.risk:
+        _log.warning("%s", terms.risk)
+    write_text(stored, setup.model_dump_json())
 
 
 def _take_part(folder: Path, invitation: Invitation) -> None:
-    certificate, key = (folder / party_config.FOLDER / name for name in ("server.pem", "node.key"))
-    write_text(certificate, invitation.certificate)
-    write_text(key, invitation.key)
-    link = SuperLink(invitation.host, invitation.port, certificate)
+    keys = Keys(folder / party_config.FOLDER)
+    write_text(keys.certificate, invitation.certificate)
+    write_text(keys.node_key(invitation.client), invitation.key)
+    link = SuperLink(invitation.host, invitation.port, keys)
     if not listening(link.host, link.port):
         raise RunError(
             f"Nothing answers at {link.address}. Check that the run has started, and that this "
             "machine can reach that address."
         )
     app, client = _Guest(folder), invitation.client
-    if not run_node(link, client, logs=folder, app=app, key=key, over=app.over):
+    if not run_node(link, client, logs=folder, app=app, over=app.over):
         cause = (
             "The connection to the server was lost. Run this again once it is back."
             if app.admitted

@@ -2,41 +2,49 @@
 
 from fedsim.attacks.extraction.canaries import Extraction
 from fedsim.attacks.runner import choose_attacks
+from fedsim.core import registry
 from fedsim.core.config.schema import CanariesConfig, Choice, Config
 from fedsim.core.errors import Incompatible, InputError
 from fedsim.core.seeds import derive_seed
-from fedsim.data.dataset import label_names, load_records, partition_records, with_room_for_template
+from fedsim.data.dataset import label_names, load_records, partition_records
+from fedsim.data.encoding import with_room_for_template
 from fedsim.data.records import Record
 from fedsim.evaluation.scoring.measures import choose_measures
-from fedsim.experiments.adversaries import check_adversaries, choose_adversaries
+from fedsim.experiments.adversaries import check_adversaries, choose_adversaries, require_among
 from fedsim.experiments.memory_estimate import warn_if_short_of_memory
 from fedsim.federation.aggregation.base import AggregationProtocol
-from fedsim.federation.defense_stack import choose_defenses
+from fedsim.federation.defense_stack import Defenses, choose_defenses
 from fedsim.federation.engines.checks import check_engine
 from fedsim.federation.engines.compose.containers import client_count
 from fedsim.federation.engines.plan import Plan
-from fedsim.federation.engines.remote.invitation import for_other_machines
-from fedsim.federation.server.strategy_factory import build_strategy, introduce, works_on_sum
+from fedsim.federation.engines.remote.invitation import check_for_other_machines
+from fedsim.federation.server.strategy_factory import (
+    build_strategy,
+    introduce,
+    works_on_sum,
+)
 from fedsim.models.load import load_model, pick_device
 
 
 def prepare(config: Config) -> Plan:
     """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
     if config.engine == "remote":
-        config = for_other_machines(config)
+        check_for_other_machines(config)
         if config.data.flip_labels:
             raise InputError("data.flip_labels: cannot reach records on other machines. Remove it.")
     pick_device(config.device)
     config, membership = _with_attack_needs(config)
-    strategy = build_strategy(config.strategy)
+    registry.require_known("strategies", config.strategy.name)
     reading = load_records(config)
     config = _with_derived_defaults(config, reading.records)
 
-    check_engine(config)
+    strategy = build_strategy(config.strategy, cohort=config.clients.cohort_size)
     _check_ranges(config)
     adversaries = choose_adversaries(config)
     choose_measures(config)
     defenses = choose_defenses(config.public())
+    check_engine(config)
+    _require_public_classes(config, defenses)
     if defenses.protocol and not works_on_sum(type(strategy)):
         raise Incompatible(
             f"strategy: {type(strategy).__name__} needs each client's update, and "
@@ -57,6 +65,8 @@ def prepare(config: Config) -> Plan:
     server_seed = derive_seed(config.seed, "server")
     labels = label_names(config, reading.records)
     model = load_model(**dict(config.model), labels=labels, seed=derive_seed(server_seed, "head"))
+    if config.engine == "remote" and not model.tokenizer.is_fast:
+        raise InputError("model.name: other machines need a model with a tokenizer.json. Use one.")
     if config.data.instructs:
         try:
             model.use_template(config.data.template, config.data.loss)
@@ -78,6 +88,18 @@ def prepare(config: Config) -> Plan:
     known = sum(len(each.known_clients(config.clients.count)) for each in adversaries)
     warn_if_short_of_memory(config, model, dataset, defenses, known)
     return Plan(config, server_seed, model, dataset, defenses, adversaries)
+
+
+def _require_public_classes(config: Config, defenses: Defenses) -> None:
+    """The head tells the server every class, without noise, even one that one record has."""
+    data, classifies = config.data, config.model.task == "classification"
+    from_clients = data.is_users and config.engine != "remote"
+    if defenses.private and classifies and from_clients and not data.classes:
+        raise InputError(
+            "data.classes: is required under differential privacy, as names taken from the records "
+            "would reach the server without noise. List every class that could occur, as in "
+            "[cold, flu]."
+        )
 
 
 def _with_attack_needs(config: Config) -> tuple[Config, bool]:
@@ -120,15 +142,8 @@ def _stable_learning_rate(config: Config) -> float:
 
 
 def _check_ranges(config: Config) -> None:
-    """Refuse rounds and clients that the run does not have."""
-    dropouts, last_client = config.faults.dropouts, config.clients.count - 1
-    for key, named, noun, last in (
-        ("eavesdrop.rounds", config.eavesdrop.rounds, "round", config.rounds),
-        ("eavesdrop.clients", config.eavesdrop.clients, "client", last_client),
-        ("faults.dropouts", [dropout.round or 1 for dropout in dropouts], "round", config.rounds),
-        ("faults.dropouts", [dropout.client for dropout in dropouts], "client", last_client),
-    ):
-        if named and max(named) > last:
-            raise InputError(
-                f"{key}: names {noun} {max(named)}, but the last is {last}. Remove it."
-            )
+    dropouts = config.faults.dropouts
+    require_among("eavesdrop.rounds", config.eavesdrop.rounds, "round", config)
+    require_among("eavesdrop.clients", config.eavesdrop.clients, "client", config)
+    require_among("faults.dropouts", [each.round or 1 for each in dropouts], "round", config)
+    require_among("faults.dropouts", [each.client for each in dropouts], "client", config)

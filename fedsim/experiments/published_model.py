@@ -4,18 +4,20 @@ This runs with the experimenter, so that the held-out records never reach the se
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from fedsim.attacks.base import ModelAttack, NotApplicable, Published
+from fedsim.attacks.base import ModelAttack, Published
 from fedsim.attacks.runner import attempt_on_model, choose_attacks
+from fedsim.core.errors import NotApplicable
 from fedsim.core.update import Arrays
 from fedsim.evaluation.scoring.canaries import exposure
 from fedsim.evaluation.scoring.measures import choose_measures, take
-from fedsim.evaluation.scoring.training import ATTACK_SUCCESS
+from fedsim.evaluation.scoring.training import ATTACK_SUCCESS, MAJORITY
 from fedsim.experiments.shadow_training import shadow_trainer
 from fedsim.federation.engines.plan import Plan
 from fedsim.federation.server.rounds import diverged
@@ -69,6 +71,8 @@ class PublishedModels:
         utility = measure_utility(self._scratch, held_out := self._plan.dataset.held_out)
         if not all(map(math.isfinite, utility.values())):
             raise diverged(server_round, self._plan.defenses.protocol)
+        if self._scratch.task == "classification":
+            utility[MAJORITY] = max(Counter(e.label for e in held_out).values()) / len(held_out)
         if self._triggered:
             utility[ATTACK_SUCCESS.name] = share_answered(self._scratch, self._triggered)
         with torch.no_grad():
@@ -85,15 +89,14 @@ class PublishedModels:
 def as_published(
     run: Run, model: Model, initial: Model, server_round: int, memo: dict[Hashable, Any]
 ) -> Published:
-    """Gather what an attack on a run's model may have. It all comes from `server/`."""
-    granted = run.server.granted()
+    """Gather what an attack on a run's model may have. None of it says who is a member."""
     return Published(
         model=model,
         initial=initial,
         round=server_round,
-        candidates=tuple(Example(*row) for row in granted.candidates),
-        openings=granted.prefixes,
+        candidates=tuple(Example(*row) for row in run.candidates()),
+        prefixes=run.server.granted().prefixes,
         recipe=shadow_trainer(run.server.config(), initial),
-        cache=run.server.shadows,
+        cache=run.private.shadows if run.private.folder.exists() else None,
         memo=memo,
     )

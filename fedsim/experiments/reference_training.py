@@ -8,16 +8,17 @@ from typing import Any
 
 from fedsim.core.config.load import load_config, set_key
 from fedsim.core.config.schema import Config
-from fedsim.core.errors import InputError, RunError
-from fedsim.evaluation.scoring.training import ACCURACY, PERPLEXITY
+from fedsim.core.errors import InputError, RunError, blaming
+from fedsim.core.update import fingerprint
+from fedsim.evaluation.scoring.scorer import metric_for
+from fedsim.experiments.describe import describe
 from fedsim.experiments.prepare import prepare
 from fedsim.experiments.published_model import PublishedModels
-from fedsim.experiments.resume import open_run
 from fedsim.federation.aggregation.secagg.plugin import Masking
 from fedsim.federation.engines.dispatch import federate
 from fedsim.federation.engines.plan import Plan
 from fedsim.models.model import Example
-from fedsim.runs.folder import Manifest
+from fedsim.runs.folder import Run
 from fedsim.runs.private_files import Reference
 
 _FREE_KEYS = ("clients.lr", "clients.optimizer", "clients.batch_size", "clients.local_steps")
@@ -49,10 +50,8 @@ def baseline_config(plan: Plan) -> Config | None:
         values["faults"]["dropouts"] = [dropout | {"stage": "upload"} for dropout in lost]
     for key, value in changes.items():
         set_key(values, key, value)
-    try:
+    with blaming("reference"):
         return load_config(values)
-    except InputError as error:
-        raise error.within("reference") from None
 
 
 def honest_config(plan: Plan) -> Config | None:
@@ -62,11 +61,9 @@ def honest_config(plan: Plan) -> Config | None:
     return load_config(plan.config.model_dump() | _UNWATCHED | {"adversaries": []})
 
 
-def train_baseline(
-    config: Config, beside: Manifest, triggered: tuple[Example, ...] = ()
-) -> Reference:
+def train_baseline(config: Config, beside: Plan, triggered: tuple[Example, ...] = ()) -> Reference:
     """Train a baseline in a folder that is then deleted, and return its held-out figures."""
-    key = config.model_dump_json(), beside.data_sha256 + beside.initial_model_sha256
+    key = config.model_dump_json(), beside.dataset.sha256 + fingerprint(beside.model.weights())
     known = _known.setdefault(key, {})
     if not triggered and known:
         return next(iter(known.values()))
@@ -76,8 +73,9 @@ def train_baseline(
 
 
 def _train(plan: Plan, triggered: tuple[Example, ...]) -> Reference:
+    figures, error = defaultdict[str, list[float]](list), ""
     with TemporaryDirectory() as folder:
-        run, figures, error = open_run(plan, Path(folder)), defaultdict[str, list[float]](list), ""
+        describe(plan, run := Run.create(Path(folder), model_sha256=""))
         models = PublishedModels(plan, run, triggered)
         try:
             with closing(federate(plan, run)) as rounds:
@@ -87,6 +85,6 @@ def _train(plan: Plan, triggered: tuple[Example, ...]) -> Reference:
                         figures[name].append(value)
         except RunError as failure:
             error = str(failure)
-    utility = figures.pop((PERPLEXITY if plan.model.task == "causal_lm" else ACCURACY).name, [])
+    utility = figures.pop(metric_for(plan.model.task).name, [])
     others = {name: tuple(values) for name, values in figures.items()}
     return Reference(utility=tuple(utility), error=error, others=others)

@@ -48,7 +48,7 @@ def attack_run(
         return
     with run.reading():
         config, kept = run.server.config(), run.server.kept_rounds()
-        candidates = tuple(Example(*row) for row in run.server.granted().candidates)
+        candidates = tuple(Example(*row) for row in run.candidates())
         if not kept or server_round not in (None, *kept):
             raise InputError(
                 f"{run.path}: kept rounds: {', '.join(map(str, kept)) or 'none'}. "

@@ -1,33 +1,30 @@
-"""One experiment, from a config to a run folder."""
+"""One federated experiment, from a config to a run folder."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import closing
 
-from fedsim.core.config.load import load_config
+from fedsim.core.config.load import Source
 from fedsim.core.config.schema import Config
-from fedsim.core.errors import InputError, RunError
+from fedsim.core.errors import RunError
 from fedsim.core.io import writing
 from fedsim.core.update import fingerprint
 from fedsim.evaluation.report.page import write_report
 from fedsim.evaluation.scoring.measures import choose_measures
 from fedsim.evaluation.scoring.scorer import RunScorer
+from fedsim.experiments.describe import describe
+from fedsim.experiments.harness import Experiment
 from fedsim.experiments.prepare import prepare
 from fedsim.experiments.published_model import PublishedModels
 from fedsim.experiments.reference_training import baseline_config, honest_config, train_baseline
-from fedsim.experiments.resume import open_run
 from fedsim.federation.engines.dispatch import federate
-from fedsim.federation.engines.plan import Plan
 from fedsim.models.load import quiet
 from fedsim.models.peft_folder import save_adapter
 from fedsim.runs.folder import Run
-from fedsim.runs.paths import claimed, fresh_path, latest_path, require_unused
 
 
 def run(
-    config: Config | Mapping[str, Any] | str | os.PathLike[str],
+    config: Config | Source,
     *,
     overrides: Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
@@ -47,64 +44,67 @@ def run(
         InputError: Before anything is trained or written.
         RunError: If the run cannot finish. Its folder keeps the rounds that did.
     """
-    name = Path(config).stem if isinstance(config, str | os.PathLike) else "run"
     if isinstance(config, Config):
         config = config.model_dump(exclude_unset=True)
-    settings = load_config(config, overrides)
-    path = Path(out) if out is not None else latest_path(name) if resume else None
-    if path and not resume:
-        require_unused(path)
-    try:
+    return Federation.conduct(config, overrides, out, resume, on_round=on_round)
+
+
+class Federation(Experiment[Config]):
+    """Rounds of federated training, each attacked and scored as it ends."""
+
+    kind, schema, folder_name = "federated", Config, "run"
+
+    def __init__(self, settings: Config, on_round: Callable[[Run, int], None] | None) -> None:
         plan = prepare(settings)
-        baseline = baseline_config(plan)
-    except InputError as error:
-        if isinstance(config, Mapping):
-            raise
-        raise error.within(config) from error.__cause__
+        self._plan, self._on_round = plan, on_round
+        self._baseline, self._triggered = baseline_config(plan), plan.triggered()
+        weights = fingerprint(plan.model.weights())
+        super().__init__(plan.config, data_sha256=plan.dataset.sha256, model_sha256=weights)
 
-    path = path or fresh_path(name)
-    with claimed(path, resume=resume):
-        folder = open_run(plan, path)
-        if folder.manifest.status != "completed":
-            _complete(plan, baseline, folder, on_round)
-        folder.checkpoints.clear()
-        for client in range(plan.config.clients.count):
-            folder.private.client_log(client).discard_updates()
-        write_report([folder], folder.report)
-    return folder
+    def has_begun(self, run: Run) -> bool:
+        run.require_whole()
+        with run.reading():  # a killed Compose run has its scores here, and its rounds in a volume
+            return bool(run.server.rounds() or run.scores)
 
+    def complete(self, run: Run) -> None:
+        model = self._plan.model
+        if run.manifest.status != "completed":
+            if model.base:
+                run.note(base_model_sha256=fingerprint(model.weights(model.base)))
+            if not self.has_begun(run):
+                describe(self._plan, run)
+            try:
+                super().complete(run)
+            except RunError as error:  # only for whoever ran it, as the manifest may be shared
+                error.args = (run.private.with_own_errors(str(error)),)
+                raise
+        run.checkpoints.clear()
+        for client in range(self.settings.clients.count):
+            run.private.client_log(client).discard_updates()
 
-def _complete(
-    plan: Plan, baseline: Config | None, folder: Run, on_round: Callable[[Run, int], None] | None
-) -> None:
-    models = PublishedModels(plan, folder, triggered := plan.triggered())
-    scoring = RunScorer(folder, choose_measures(plan.config))
-    folder.mark("running")
-    try:
+    def work(self, run: Run) -> None:
+        plan = self._plan
+        models = PublishedModels(plan, run, self._triggered)
+        scoring = RunScorer(run, choose_measures(plan.config))
         # First, since each round's scores stand beside its figures.
-        if (honest := honest_config(plan)) and not folder.private.without_adversaries():
-            figures = train_baseline(honest, folder.manifest, triggered)
-            folder.private.write_without_adversaries(figures)
-        with closing(federate(plan, folder)) as rounds:
+        if (honest := honest_config(plan)) and not run.private.without_adversaries():
+            run.private.write_without_adversaries(train_baseline(honest, plan, self._triggered))
+        with closing(federate(plan, run)) as rounds:
             for log in rounds:
                 if is_new := log.round > scoring.stored:
                     models.examine(log.round)
                 scoring.score(log)
-                if is_new and on_round:
-                    on_round(folder, log.round)
-        plan.model.set_weights(folder.checkpoints.read(plan.config.rounds).weights)
-        with quiet(), writing(folder.path / "model"):
+                if is_new and self._on_round:
+                    self._on_round(run, log.round)
+        plan.model.set_weights(run.checkpoints.read(plan.config.rounds).weights)
+        with quiet(), writing(run.path / "model"):
             if plan.config.model.lora:
-                save_adapter(plan.model, plan.config.model, folder.path / "model")
+                save_adapter(plan.model, plan.config.model, run.path / "model")
             else:
-                plan.model.save(folder.path / "model")
-        if baseline:
-            folder.private.write_reference(train_baseline(baseline, folder.manifest))
-    except (Exception, KeyboardInterrupt) as error:
-        with suppress(OSError):  # on a full disk, the first error is the one to show
-            folder.mark("failed", error=str(error) or "It was interrupted.")
-            write_report([folder], folder.report)
-        if isinstance(error, RunError):  # only for whoever ran it, as the manifest may be shared
-            error.args = (folder.private.with_own_errors(str(error)),)
-        raise
-    folder.mark("completed", model_sha256=fingerprint(plan.model.weights()))
+                plan.model.save(run.path / "model")
+        if self._baseline:
+            run.private.write_reference(train_baseline(self._baseline, plan))
+        run.note(final_model_sha256=fingerprint(plan.model.weights()))
+
+    def write_report(self, run: Run) -> None:
+        write_report([run], run.report)

@@ -4,6 +4,7 @@ import torch
 
 from fedsim.attacks.base import Observation
 from fedsim.attacks.tokens.embedding_rows import without_weight_decay
+from fedsim.attacks.toolkit.activations import recording
 from fedsim.core.errors import InputError
 from fedsim.models.model import Example
 
@@ -35,11 +36,10 @@ def is_ascent(observation: Observation) -> bool | None:
         return None
     update = without_weight_decay(observation.update[head], model.parameter(head))
     ids = torch.randint(len(update), _PROBE_SHAPE, generator=torch.Generator().manual_seed(0))
-    states: list[torch.Tensor] = []
     layer = model.network.get_output_embeddings()
-    with layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+    with recording([layer]) as (states, _):
         model.predict([Example(tuple(row)) for row in ids.tolist()])
-    change = update @ states[0].detach().flatten(0, 1).mean(0)
+    change = update @ states[layer].flatten(0, 1).mean(0)
     if (change > 0).float().mean() > _MOST_ROWS:
         return True
     return False if (change < 0).float().mean() > _MOST_ROWS else None

@@ -10,12 +10,6 @@ from fedsim.evaluation.report.sentences import pairs
 from fedsim.experiments.extract import extract
 
 INSTRUCTIONS = "data.source=instructions", "clients.count=1", "clients.batch_size=2"
-FLOWERTUNE = (
-    "data.source=instructions",
-    "model.lora={rank: 4, dropout: 0.075}",
-    "clients={optimizer: adamw, lr: 0.01, max_grad_norm: 1, schedule: cosine, local_steps: 2}",
-    "clients.batch_size=4",
-)
 
 
 @pytest.fixture(scope="module")
@@ -50,21 +44,14 @@ def test_report_shows_the_markers_but_not_as_recovered(chat_run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("defense", ["secure_aggregation", "{dp_sgd: {noise_multiplier: 0.01}}"])
-def test_flowertunes_recipe_learns_under_a_defense(defense, run_small):
-    run = run_small(*FLOWERTUNE, "rounds=2", f"defenses={defense}")
+def test_flowertunes_recipe_learns_under_a_defense(defense, run_small, flowertune):
+    run = run_small(*flowertune, "rounds=2", f"defenses={defense}")
     assert run.private.utility(2)["perplexity"] < run.private.utility(0)["perplexity"]
 
 
-@pytest.mark.engine
-def test_flowertunes_recipe_gives_the_local_model_on_processes(run_small):
-    settings = *FLOWERTUNE, "clients.count=2"
-    local, apart = run_small(*settings), run_small(*settings, "engine=processes")
-    assert local.manifest.final_model_sha256 == apart.manifest.final_model_sha256
-
-
 @pytest.mark.slow
-def test_template_confirms_no_extracted_sample(run_small):
-    run = run_small(*FLOWERTUNE, "data.template=alpaca", "data.canaries={repeats: [1], each: 1}")
+def test_template_confirms_no_extracted_sample(run_small, flowertune):
+    run = run_small(*flowertune, "data.template=alpaca", "data.canaries={repeats: [1], each: 1}")
     found = extract(run.path, samples=4, length=8)
     assert found.samples
     assert not any(s.confirmed or "instruction" in s.text for s in found.samples)

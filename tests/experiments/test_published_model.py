@@ -36,7 +36,7 @@ def membership_run(run_small):
 def canary_run(run_small):
     planted = "data={max_records: 12, canaries: {repeats: [12], each: 1}}"
     steps = "clients.local_steps=7", "clients.batch_size=4", "clients.count=1", "rounds=2"
-    return run_small(*LEARN, planted, *steps)
+    return run_small("model.name=tiny", *LEARN, planted, *steps)
 
 
 def values(run, metric, target="sum"):
@@ -60,10 +60,11 @@ def test_report_says_when_candidates_are_too_few(membership_run):
     assert Membership.of(Summary.of(membership_run)).exposed[0].client in (0, 1)
 
 
-def test_server_holds_no_label_and_no_leftover_weights(membership_run):
-    granted = json.loads((membership_run.server.folder / "granted.json").read_bytes())
-    assert granted.keys() == {"candidates", "openings"}
-    assert {label for _, label in granted["candidates"]} == {None}
+def test_server_keeps_no_candidate_and_no_leftover_weights(membership_run):
+    stored = b"".join(p.read_bytes() for p in membership_run.server.folder.rglob("*.json*"))
+    assert {label for _, label, _ in membership_run.candidates()} == {None}
+    for ids, *_ in membership_run.candidates():
+        assert json.dumps(ids, separators=(",", ":")).encode() not in stored
     assert not list(membership_run.server.folder.glob("*.safetensors"))
 
 
@@ -73,7 +74,7 @@ def test_attacking_again_gives_the_same_evidence_from_the_cache(membership_run, 
         (again,) = fedsim.attack_run(membership_run, attack)
     first = next(f for f in membership_run.server.findings(1) if f.attack == again.attack)
     assert again.guess.evidence == pytest.approx(first.guess.evidence, abs=1e-4)
-    assert len(list(membership_run.server.shadows.iterdir())) == 2
+    assert len(list(membership_run.private.shadows.iterdir())) == 2
     assert "Training shadow" not in caplog.text
 
 

@@ -33,16 +33,17 @@ def outcome(run):
 
 
 @pytest.mark.slow
-def test_a_kill_before_any_write_changes_nothing(run_small, tmp_path, monkeypatch):
+def test_a_kill_before_any_write_changes_nothing(run_small, on_narrow, tmp_path, monkeypatch):
     """Every write is a rename. Die at the first that no earlier attempt reached, each time."""
     settings = (
         *QUICK,
+        on_narrow,
         *(
             "attacks=embedding_tokens",
             "eavesdrop.keep=first",
             "strategy={name: fedadam, eta: 0.001}",
         ),
-        "defenses={dp_sgd: {epsilon: 8}, secure_aggregation: true}",
+        "defenses={dp_sgd: {noise: seeded}, secure_aggregation: true}",
     )
     expected, rename, seen = outcome(run_small(*settings)), Path.replace, set()
 

@@ -49,7 +49,9 @@ def test_server_folder_holds_no_seed_and_no_text_but_its_guesses(run_small):
 
 @pytest.mark.slow
 def test_language_model_learns(run_small):
-    perplexity = [score.value for score in scores(run_small("rounds=6"), "perplexity")]
+    perplexity = [
+        score.value for score in scores(run_small("model.name=tiny", "rounds=6"), "perplexity")
+    ]
     assert perplexity[6] < perplexity[2] < perplexity[1] < perplexity[0]
     assert perplexity[6] < perplexity[0] / 3
 
@@ -57,6 +59,7 @@ def test_language_model_learns(run_small):
 @pytest.mark.slow
 def test_classifier_learns_with_adamw_skew_and_sampling(run_small):
     run = run_small(
+        "model.name=tiny",
         *("model.task=classification", "data.max_records=300", "data.dirichlet=5", "rounds=5"),
         "clients={count: 4, fraction: 0.5, optimizer: adamw, local_steps: 4}",
     )
@@ -67,8 +70,7 @@ def test_classifier_learns_with_adamw_skew_and_sampling(run_small):
     assert len(set(cohorts)) > 1
 
 
-@pytest.mark.slow
-def test_one_seed_gives_one_result_with_or_without_the_eavesdropper(run_small, tmp_path):
+def test_one_seed_gives_one_result_with_or_without_the_eavesdropper(run_small, on_narrow, tmp_path):
     (tmp_path / "gambler.py").write_text(
         "import random, numpy, torch, fedsim\n"
         "class Gambler(fedsim.Attack):\n"
@@ -76,7 +78,7 @@ def test_one_seed_gives_one_result_with_or_without_the_eavesdropper(run_small, t
         "        random.random(), numpy.random.rand(), torch.rand(9)\n"
         "        return fedsim.Guess()\n"
     )
-    common = ("rounds=2", "model.dropout=0.1", "clients.fraction=0.67")
+    common = (on_narrow, "model.dropout=0.1", "rounds=2", "clients.fraction=0.67")
     plain = run_small(*common)
     watched = run_small(*common, f"attacks=[embedding_tokens, '{tmp_path}/gambler.py:Gambler']")
     other = run_small(*common, "seed=1")
@@ -84,17 +86,21 @@ def test_one_seed_gives_one_result_with_or_without_the_eavesdropper(run_small, t
     assert plain.manifest.final_model_sha256 != other.manifest.final_model_sha256
 
 
-def test_only_the_chosen_rounds_and_clients_are_attacked(run_small):
-    run = run_small("rounds=2", "attacks=embedding_tokens", "eavesdrop={rounds: [2], clients: [1]}")
+def test_only_the_chosen_rounds_and_clients_are_attacked(run_small, on_narrow):
+    run = run_small(
+        on_narrow, "rounds=2", "attacks=embedding_tokens", "eavesdrop={rounds: [2], clients: [1]}"
+    )
     assert {(score.round, score.target) for score in run.scores if score.attack} == {(2, 1)}
     assert run.server.kept_rounds() == [2]
 
 
-def test_frozen_parameters_are_neither_sent_nor_changed(run_small, tiny):
-    run = run_small("clients.frozen=[embeddings]", "attacks=embedding_tokens", "eavesdrop.keep=all")
-    name = tiny.adapter.embedding
+def test_frozen_parameters_are_neither_sent_nor_changed(run_small, narrow, on_narrow):
+    run = run_small(
+        on_narrow, "clients.frozen=[embeddings]", "attacks=embedding_tokens", "eavesdrop.keep=all"
+    )
+    name = narrow.adapter.embedding
     assert name not in next(run.server.kept_uploads(1)).update
-    assert np.array_equal(final(run)[name], tiny.weights()[name])
+    assert np.array_equal(final(run)[name], narrow.weights()[name])
     assert all("frozen" in finding.skipped for finding in run.server.findings(1))
     assert not [score for score in run.scores if score.attack]
 
@@ -108,15 +114,20 @@ def test_dp_sgd_keeps_recovery_at_its_baseline_and_spends_its_budget(dp_run):
 
 
 @pytest.mark.slow
-def test_attacked_update_is_the_one_that_trains_the_model(run_small, tiny):
-    run = run_small("defenses.dp_sgd.noise=cryptographic", "eavesdrop.keep=all")
+def test_attacked_update_is_the_one_that_trains_the_model(run_small, narrow):
+    run = run_small("clients.lr=0.03", "defenses.dp_sgd.noise=cryptographic", "eavesdrop.keep=all")
     mean = np.mean([flatten(upload.update) for upload in run.server.kept_uploads(1)], axis=0)
-    np.testing.assert_allclose(flatten(final(run)) - flatten(tiny.weights()), mean, atol=3e-7)
+    np.testing.assert_allclose(flatten(final(run)) - flatten(narrow.weights()), mean, atol=3e-7)
 
 
 @pytest.mark.slow
 def test_model_learns_under_dp_sgd(run_small):
-    run = run_small("defenses.dp_sgd.epsilon=8", "rounds=4", "clients={batch_size: 16, lr: 0.1}")
+    run = run_small(
+        "model.name=tiny",
+        "defenses.dp_sgd.epsilon=8",
+        "rounds=4",
+        "clients={batch_size: 16, lr: 0.1}",
+    )
     last = scores(run, "perplexity")[-1]
     assert last.value < 0.8 * last.baseline
 
@@ -128,9 +139,9 @@ def test_masked_uploads_give_nothing_and_their_sum_gives_everything(secure_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("beside", [(), ("defenses.dp_sgd.epsilon=8",)], ids=["alone", "dp"])
+@pytest.mark.parametrize("beside", [(), ("defenses.dp_sgd.noise=seeded",)], ids=["alone", "dp"])
 def test_secure_aggregation_trains_the_same_model(beside, run_small):
-    common = (*beside, "data.dirichlet=1")  # unequal weights
+    common = (*beside, "clients.lr=0.03", "data.dirichlet=1")  # unequal weights
     plain, secure = run_small(*common), run_small(*common, "defenses.secure_aggregation=true")
     np.testing.assert_allclose(flatten(final(secure)), flatten(final(plain)), atol=3e-7)
     assert scores(plain, "epsilon") == scores(secure, "epsilon")
@@ -202,21 +213,23 @@ def test_existing_run_is_never_overwritten(run_small, leak_run, tmp_path, monkey
     assert run_small(out=None).path.name == "run-2"
 
 
-def test_run_leaves_the_callers_random_state_alone(run_small):
+def test_run_leaves_the_callers_random_state_alone(run_small, on_narrow):
     state = torch.get_rng_state()
-    run_small("model.dropout=0.1", "attacks=embedding_tokens")
+    run_small(on_narrow, "model.dropout=0.1", "attacks=embedding_tokens")
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.slow
-def test_every_shipped_config_runs(root, tmp_path):
+def test_every_shipped_config_runs(root, on_narrow, tmp_path):
     quick = ["rounds=1", "eavesdrop={keep: none, clients: [0]}", "data.max_held_out=8"]
-    quick += ["engine=local", "clients.local_steps=1", "reference=false", "model.name=tiny"]
+    quick += ["engine=local", "clients.local_steps=1", "reference=false"]
+    needs_tiny = "decepticon", "flowertune"  # for its width, and for its chat template
     paths = sorted((root / "configs").glob("*.yaml"))
     runs = []
     for path in paths:
         count = min(fedsim.load_config(path).clients.count, 8)
-        overrides = [*quick, f"clients.count={count}"]
+        model = "model.name=tiny" if path.stem in needs_tiny else on_narrow
+        overrides = [*quick, model, f"clients.count={count}"]
         runs.append(fedsim.run(path, overrides=overrides, out=tmp_path / path.stem))
     assert paths
     assert {run.manifest.status for run in runs} == {"completed"}
@@ -240,11 +253,12 @@ def test_gpu_run_is_read_like_a_cpu_run(run_small):
     assert {score.value for score in scores(run, "exact_match", "sequences")} == {1}
 
 
-def test_full_disk_is_one_line_and_the_run_resumes(command, monkeypatch, tmp_path):
+def test_full_disk_is_one_line_and_the_run_resumes(command, narrow_folder, monkeypatch, tmp_path):
     def full(arrays, path):
         raise SafetensorError("Error while serializing: I/O error: No space left on device")
 
-    (tmp_path / "c.yaml").write_text("{rounds: 1, attacks: [], data: {max_records: 20}}")
+    config = {"rounds": 1, "attacks": [], "model": {"name": str(narrow_folder)}}
+    (tmp_path / "c.yaml").write_text(json.dumps(config | {"data": {"max_records": 20}}))
     with monkeypatch.context() as disk:
         disk.setattr("fedsim.core.update.save_file", full)
         status, _, errors = command("run", "c.yaml", "--out=run")
@@ -254,13 +268,13 @@ def test_full_disk_is_one_line_and_the_run_resumes(command, monkeypatch, tmp_pat
 
 
 @pytest.mark.slow
-def test_declared_classes_are_the_head_and_need_no_assumption(run_small, tmp_path):
+def test_dp_needs_declared_classes_which_are_then_the_head(run_small, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "Call me later.,ham\nYou won.,spam\n" * 20)
     settings = f"data={{source: {tmp_path / 'a.csv'}, label: label}}", "defenses=dp_sgd"
     settings += ("model.task=classification",)
-    read, declared = run_small(*settings), run_small(*settings, "data.classes=[spam, ham, other]")
-    assert "class names, which were read from the records" in read.report.read_text("utf-8")
-    assert "class names" not in declared.report.read_text("utf-8")
+    with pytest.raises(InputError, match="classes: is required under differential privacy"):
+        run_small(*settings)
+    declared = run_small(*settings, "data.classes=[spam, ham, other]")
     head = json.loads((declared.server.architecture / "config.json").read_bytes())["id2label"]
     assert list(head.values()) == ["spam", "ham", "other"]
     with pytest.raises(InputError, match="label 'spam', which is not listed"):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import beta, norm
+from scipy.stats import binomtest, norm
 
 Features = NDArray[np.float64]
 """Shape (trials, features)."""
@@ -27,11 +27,7 @@ def separation(absent: Features, present: Features, *, practice: int, confidence
 
 def separation_from(false_alarms: int, misses: int, trials: int, confidence: float) -> float:
     """Return the bound from Clopper and Pearson's upper limits on both error rates."""
-    level = (1 + confidence) / 2
-    rates = [
-        beta.ppf(level, errors + 1, trials - errors) if errors < trials else 1.0
-        for errors in (false_alarms, misses)
-    ]
+    rates = [binomtest(n, trials).proportion_ci(confidence).high for n in (false_alarms, misses)]
     return max(float(norm.isf(rates).sum()), 0.0)
 
 

@@ -1,19 +1,21 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
 from fedsim import InputError, Model, load_config
-from fedsim.defenses.dp import dp_sgd
-from fedsim.defenses.dp.noise import Seeded
+from fedsim.defenses.dp import dp_sgd, noise
+from fedsim.defenses.dp.noise import Cryptographic
 from fedsim.experiments.audit.bounds import separation
 from fedsim.experiments.audit.run import audit
 
 
-def run_audit(*overrides):
-    settings = {"data": {"max_records": 60}, "defenses": {"dp_sgd": {"noise_multiplier": 2}}}
-    config = load_config(settings, overrides)
-    return audit(config, trials=30, confidence=0.95, on_trial=lambda done: None)
+@pytest.fixture
+def run_audit(on_narrow):
+    def run_audit(*overrides):
+        settings = {"data": {"max_records": 60}, "defenses": {"dp_sgd": {"noise_multiplier": 2}}}
+        config = load_config(settings, (on_narrow, *overrides))
+        return audit(config, trials=30, confidence=0.95, on_trial=lambda done: None)
+
+    return run_audit
 
 
 def no_clipping(monkeypatch):
@@ -24,21 +26,24 @@ def no_clipping(monkeypatch):
 
 
 def a_tenth_of_the_noise(monkeypatch):
-    honest = Seeded.normal
-    monkeypatch.setattr(Seeded, "normal", lambda self, count: honest(self, count) / 10)
+    honest = Cryptographic.normal
+    monkeypatch.setattr(Cryptographic, "normal", lambda self, count: honest(self, count) / 10)
 
 
 def noise_repeated_between_rounds(monkeypatch):
-    honest = dp_sgd.DpSgd.train
+    honest, fresh = dp_sgd.DpSgd.train, noise.new_secret
 
     def forgetful(self, job):
-        return honest(self, dataclasses.replace(job, history=()))
+        if not job.history:  # one key for all of a client's rounds
+            key = fresh()
+            monkeypatch.setattr(noise, "new_secret", lambda: key)
+        return honest(self, job)
 
     monkeypatch.setattr(dp_sgd.DpSgd, "train", forgetful)
 
 
 @pytest.mark.slow
-def test_honest_code_stays_within_its_claim_and_the_canary_shows():
+def test_honest_code_stays_within_its_claim_and_the_canary_shows(run_audit):
     found = run_audit("defenses.dp_sgd.noise_multiplier=0.6", "model.task=classification")
     assert 0 < found.epsilon_lower_bound < found.claimed_epsilon
     assert not found.refuted
@@ -48,7 +53,7 @@ def test_honest_code_stays_within_its_claim_and_the_canary_shows():
     "plant", [no_clipping, a_tenth_of_the_noise, noise_repeated_between_rounds]
 )
 @pytest.mark.slow
-def test_planted_fault_is_caught(plant, monkeypatch):
+def test_planted_fault_is_caught(plant, run_audit, monkeypatch):
     plant(monkeypatch)
     found = run_audit()
     assert found.refuted
@@ -56,7 +61,7 @@ def test_planted_fault_is_caught(plant, monkeypatch):
 
 
 @pytest.mark.slow
-def test_dropout_masks_that_follow_the_row_are_caught_and_honest_ones_pass(monkeypatch):
+def test_dropout_masks_that_follow_the_row_are_caught_and_honest_ones_pass(run_audit, monkeypatch):
     settings = ("model.dropout=0.3", "defenses.dp_sgd.noise_multiplier=1.5")
     assert not run_audit(*settings).refuted
     monkeypatch.setattr(Model, "has_dropout", False)  # so the batch runs as one, on torch's stream
@@ -71,6 +76,6 @@ def test_bound_covers_the_true_separation_and_comes_near_it():
     assert np.median(bounds) > 1.6
 
 
-def test_config_without_dp_sgd_is_refused():
+def test_config_without_dp_sgd_is_refused(run_audit):
     with pytest.raises(InputError, match="dp_sgd"):
         run_audit("defenses=top_k")

@@ -1,0 +1,63 @@
+"""What a run's folder says about its plan, before the first round."""
+
+import random
+from collections.abc import Iterable
+
+from fedsim.core.ground_truth import GroundTruth
+from fedsim.core.registry import short_name
+from fedsim.federation.engines.plan import Plan
+from fedsim.models.load import save_architecture
+from fedsim.models.model import Example
+from fedsim.runs.folder import Run
+from fedsim.runs.private_files import DataSummary, Malicious
+from fedsim.runs.server_files import Granted
+
+
+def describe(plan: Plan, run: Run) -> None:
+    """Store the public settings, the architecture and a summary of the data."""
+    dataset, model = plan.dataset, plan.model
+    public = plan.config.public()
+    protections = (defense.protection(public) for defense in plan.defenses.by_key.values())
+    run.server.write_settings(public, plan.defenses.claims, list(filter(None, protections)))
+    malice = plan.malice()
+    run.note(adversary_has_records=any(m.known.keys() - malice.keys() for m in malice.values()))
+    save_architecture(model, run.server.architecture)
+    summary = DataSummary(
+        records=tuple(len(shard.examples) for shard in dataset.shards),
+        too_short=dataset.too_short,
+        cut=dataset.cut,
+        held_out=_truths(plan, dataset.held_out),
+        spare=_truths(plan, _spare(plan)),
+        candidates=dataset.candidates,
+        duplicates=dataset.duplicates,
+        canaries=dataset.canaries,
+        empty=dataset.empty,
+        notes=dataset.notes,
+        template=model.template,
+        template_tokens=model.example("", prompt="").ids,
+        secrets=dataset.secrets,
+        planted=tuple(model.example(text).ids for text in plan.config.data.plant),
+        adversaries=tuple(
+            Malicious(name=short_name(choice.name), clients=each.clients, knows=each.knows)
+            for choice, each in zip(plan.config.adversaries, plan.adversaries, strict=True)
+        ),
+    )
+    if dataset.canaries:
+        prefixes = tuple(sorted(canary.prefix for canary in dataset.canaries))
+        run.server.write_granted(Granted(prefixes=prefixes))
+    if plan.config.engine != "remote":  # or else the clients have records of their own
+        run.private.write_data(summary)
+
+
+def _spare(plan: Plan) -> list[Example]:
+    """Return enough of the clients' records that a round's worth of them is not in its batches."""
+    clients, dataset = plan.config.clients, plan.dataset
+    in_a_round = clients.cohort_size * clients.batch_size * clients.local_steps
+    records = [example for shard in dataset.shards for example in shard.examples]
+    wanted = 3 * in_a_round if 2 * in_a_round > len(dataset.held_out) else 0  # Poisson batches vary
+    return random.Random(0).sample(records, min(wanted, len(records)))
+
+
+def _truths(plan: Plan, examples: Iterable[Example]) -> tuple[GroundTruth, ...]:
+    decode = plan.model.decode
+    return tuple(GroundTruth(ids=e.ids, text=decode(e.ids), label=e.label) for e in examples)
