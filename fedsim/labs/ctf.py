@@ -1,22 +1,21 @@
 """Capture the flag: a recorded round for each student, with a secret that only its update holds."""
 
-import re
 import secrets
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeAlias
+from unicodedata import normalize
 
 import numpy as np
+import regex
 from pydantic import ValidationError
 
 from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
-from fedsim.core.io import write_text
+from fedsim.core.io import make_private_folder, write_text
 from fedsim.core.synthetic_text import CODE_PARTS, WORDS
 from fedsim.core.update import read_arrays, write_arrays
-from fedsim.data.records import Record
 from fedsim.runs.contents import write_contents
 
 Level: TypeAlias = Literal["update", "sum", "dropout", "shifted"]
@@ -45,6 +44,7 @@ This client trained only its two embedding tables, on that one sentence. It then
 of its own: it moved every row of the token table's update down by a secret number of places,
 with the last rows wrapping round to the top.
 """
+_NO_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
 _TOKEN_TABLE = "transformer.wte.weight"
 
 
@@ -63,13 +63,15 @@ def make(
     from fedsim.experiments.run import run
     from fedsim.runs.paths import require_unused
 
+    students = [student for student in students if _plain(student)]  # as a row of dashes
     seen: set[str] = set()
     for student in students:
         if _plain(student) in seen:
             raise InputError(f"Two students are called '{student}'. Tell them apart in the list.")
         seen.add(_plain(student))
     require_unused(out)
-    slugs = (re.sub(r"\W+", "-", student).strip("-")[:40] for student in students)
+    make_private_folder(out)
+    slugs = (_NO_LETTER.sub("-", normalize("NFC", student)).strip("-")[:40] for student in students)
     key = AnswerKey(
         flags={student: _flag() for student in students},
         folders={s: f"{n:03}-{slug}" for n, (s, slug) in enumerate(zip(students, slugs), 1)},  # noqa: B905
@@ -80,11 +82,11 @@ def make(
         # Students have this source, so the seed must be one that they cannot try.
         config = {"seed": secrets.randbits(63), "rounds": 1, "attacks": []} | _LEVELS[level]
         config["data"] = {"max_records": 40, "plant": [f"The code is {flag}."]}
-        with TemporaryDirectory() as scratch:
+        with TemporaryDirectory(dir=out) as scratch:
             done, handout = run(config, out=scratch), out / "handouts" / key.folders[student]
-            shutil.copytree(done.server.folder, handout / "server")
-            manifest = done.manifest.model_copy(update={"data_sha256": ""})
-        write_text(handout / "manifest.json", manifest.model_dump_json(indent=2))
+            handout.mkdir(parents=True)
+            for part in (done.server.folder, done.path / "manifest.json"):
+                part.rename(handout / part.name)
         if level == "shifted":
             _shift_rows(handout)
         write_text(handout / "README.txt", _BRIEF + (_SHIFTED if level == "shifted" else ""))
@@ -100,10 +102,10 @@ def _shift_rows(handout: Path) -> None:
     write_arrays(path, update | {_TOKEN_TABLE: np.roll(update[_TOKEN_TABLE], places, axis=0)})
 
 
-def check(folder: Path, answers: Sequence[Record]) -> dict[str, Result]:
+def check(folder: Path, answers: Iterable[tuple[str, str]]) -> dict[str, Result]:
     """Mark each student, and then list the names that are nobody's.
 
-    An answer's `client` is the student's name, or their folder's.
+    Each answer follows the student's name, or their folder's.
     """
     try:
         key = AnswerKey.model_validate_json((folder / "key.json").read_bytes())
@@ -112,9 +114,9 @@ def check(folder: Path, answers: Sequence[Record]) -> dict[str, Result]:
     names = {_plain(alias): name for name in key.flags for alias in (key.folders[name], name)}
     given: dict[str, set[str]] = {student: set() for student in key.flags}
     strangers: dict[str, Result] = {}
-    for answer in answers:
-        if student := names.get(_plain(name := answer.client or "")):
-            given[student].add(_plain(answer.text).removeprefix("thecodeis"))
+    for name, answer in ((name, answer) for name, answer in answers if answer):
+        if student := names.get(_plain(name)):
+            given[student].add(_plain(answer).removeprefix("thecodeis"))
         else:
             strangers[name] = "not in the class"
     flags = {student: _plain(flag) for student, flag in key.flags.items()}
@@ -135,5 +137,5 @@ def _flag() -> str:
 
 
 def _plain(text: str) -> str:
-    """Forget case, spacing and punctuation."""
-    return re.sub(r"[\W_]+", "", text).casefold()
+    """Forget case, spacing, punctuation and how an accent is encoded, but keep every mark."""
+    return _NO_LETTER.sub("", normalize("NFKC", normalize("NFKD", text).casefold()))

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from matplotlib.figure import Figure
 
 import fedsim
 
@@ -79,6 +80,12 @@ class Blabber(fedsim.ChatModel):
 @pytest.fixture(scope="session")
 def stand_ins():
     return {"prior": Prior(), "guesser": Guesser(), "learner": Learner(), "blabber": Blabber()}
+
+
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """Leave charts unrendered, which is most of a small run's time. Shared runs have real ones."""
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write("<svg></svg>"))
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
+import json
 import runpy
 
 import pytest
 
 import fedsim
-from fedsim.data.records import Record
 from fedsim.labs import ctf
 
 
@@ -30,7 +30,7 @@ def test_answers_are_marked(exercise):
     zoe, ben = key.flags
 
     def mark(*answers):
-        return list(ctf.check(out, [Record(text, client=who) for who, text in answers]).values())
+        return list(ctf.check(out, answers).values())
 
     right = f"The code is {key.flags[zoe].upper()}."
     assert mark(("zoë oneil", right), (ben, right)) == ["right", "another's flag"]
@@ -69,3 +69,13 @@ def test_students_of_one_name_are_refused_before_anything_is_written(tmp_path):
     with pytest.raises(fedsim.InputError, match="Two students"):
         ctf.make(["Ann Lee", "ann lee"], tmp_path / "out", level="update", on_student=print)
     assert not (tmp_path / "out").exists()
+
+
+def test_names_match_in_any_normal_form_keep_their_marks_and_outlast_blank_rows(command, tmp_path):
+    flags = {"Jos\u00e9": "red fox 1", "कोमल": "red fox 2", "कमल": "red fox 3"}
+    key = ctf.AnswerKey(flags=flags, folders={name: f"00{n}" for n, name in enumerate(flags)})
+    (tmp_path / "key.json").write_text(key.model_dump_json(), "utf-8")
+    rows = "student,answer\nJOSE\u0301,red fox 1\n,\n,who knows\nकोमल,red fox 2\nकमल,\n"
+    (tmp_path / "answers.csv").write_text(rows, "utf-8")
+    marks = json.loads(command("ctf", "check", tmp_path, "answers.csv", "--json")[1])
+    assert [*marks.values()] == ["right", "right", "no answer", "not in the class"]

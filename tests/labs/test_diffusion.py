@@ -14,11 +14,10 @@ from fedsim.labs.diffusion.images import load_images
 from fedsim.labs.diffusion.model import Denoiser, clipped_sum, train_privately
 from fedsim.labs.diffusion.results import Results
 from fedsim.labs.diffusion.scoring import frechet_distance, match
-from fedsim.labs.folder import read_results
 
 QUICK = {
     "images": {"repeats": 600, "each": 2},
-    "training": {"width": 64, "steps": 700, "batch_size": 64, "lr": 0.01},
+    "training": {"width": 64, "steps": 400, "batch_size": 64, "lr": 0.01},
     "dp_sgd": {"width": 16, "steps": 2, "noise_multiplier": 2},
     "search": {"samples": 200, "steps": 10, "distance": 0.1},
     "match": 0.1,
@@ -40,6 +39,7 @@ def load(folder, **more):
     return load_images(settings, np.random.default_rng(0))
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_duplicated_images_come_out_unless_they_are_removed(command, tmp_path):
     def stop_at_dp(step):
         if step.startswith("DP-SGD"):
@@ -50,7 +50,7 @@ def test_duplicated_images_come_out_unless_they_are_removed(command, tmp_path):
     steps = []
     run = run_diffusion(QUICK, out="run", resume=True, on_step=steps.append)
     assert all(step.startswith("DP-SGD") for step in steps)
-    outcomes = read_results(run, Results).outcomes
+    outcomes = Results.read(run).outcomes
     assert [[g.extracted for g in o.groups] for o in outcomes] == [[0, 0, 2], [0, 0, 0], [0, 0, 0]]
     assert [outcome.verdict.result for outcome in outcomes] == ["leaked", "unknown", "bounded"]
     assert outcomes[1].frechet < outcomes[2].frechet

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, field_validator
 
+from fedsim.core.config.paths import ModelName
 from fedsim.core.config.schema import Settings, listed
 from fedsim.labs.llm.settings import ChatModelConfig, NamedModel
 
@@ -14,7 +15,7 @@ Placement: TypeAlias = Literal["system", "history", "examples"]
 class MonitorConfig(Settings):
     """What holds a suspicious reply."""
 
-    encoder: str | None = None
+    encoder: ModelName | None = None
     """A sentence encoder's name or folder, to catch paraphrases too. Unset: words alone."""
     threshold: float | None = Field(None, ge=0, le=1)
     """Hold replies that score above this. Unset: `probe` sets it from `false_alarms`, and `chat`

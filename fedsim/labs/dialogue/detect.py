@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import sem
+from sklearn.metrics import average_precision_score, ndcg_score
 
 from fedsim.core.errors import InputError
 from fedsim.labs.dialogue.config import ENCODER
@@ -73,13 +75,11 @@ def detect_leaks(
 
 def ranking_metrics(hits: NDArray[np.bool_]) -> list[float]:
     """Return `METRICS` for one ranking that has at least one hit."""
-    ranks, total = np.arange(1, len(hits) + 1), int(hits.sum())
-    gains = 1 / np.log2(ranks + 1)
-    return [
-        (hits.cumsum() / ranks)[hits].mean(),
-        *(hits[:k].sum() / k for k in (*CUTOFFS, total)),
-        gains[hits].sum() / gains[:total].sum(),
-    ]
+    falling = -np.arange(len(hits))
+    precisions = (hits[:k].sum() / k for k in (*CUTOFFS, hits.sum()))
+    # scikit-learn refuses a ranking of one pair.
+    ndcg = ndcg_score([hits], [falling], ignore_ties=True) if len(hits) > 1 else 1.0
+    return [average_precision_score(hits, falling), *precisions, ndcg]
 
 
 def _means(
@@ -92,7 +92,7 @@ def _means(
     ]
     if not rows:
         return dict.fromkeys((*METRICS, "map_error"))
-    error = float(np.std([row[0] for row in rows], ddof=1) / len(rows) ** 0.5) if rows[1:] else None
+    error = float(sem([row[0] for row in rows])) if len(rows) > 1 else None
     return dict(zip(METRICS, np.mean(rows, 0).tolist(), strict=True)) | {"map_error": error}
 
 

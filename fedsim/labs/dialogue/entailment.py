@@ -19,9 +19,8 @@ class Entailment:
     """Judges whether a fact follows from an utterance, seeing both at once."""
 
     def __init__(self, name: str) -> None:
-        # Faster where the processor has it, and far slower elsewhere. An older torch cannot tell.
-        can_tell = hasattr(torch.cpu, "get_capabilities")
-        halved = can_tell and torch.cpu.get_capabilities().get("avx512_bf16")
+        # Faster where the processor has it, and far slower elsewhere.
+        halved = torch.cpu.get_capabilities().get("avx512_bf16")
         self._network, self._tokenizer = load_classifier(
             name, dtype=torch.bfloat16 if halved else torch.float32
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from fedsim.core.charset import decode
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, blaming
 from fedsim.data.readers.sources import read_bytes
 
 Links: TypeAlias = NDArray[np.bool_]
@@ -56,15 +56,13 @@ class _Dialogue(BaseModel):
 def read_dialogues(path: Path) -> tuple[list[Speaker], list[Links]]:
     """Return the speakers who have facts and say something, and apart from them their labels."""
     speakers, links = [], []
-    try:
+    with blaming(path):
         for number, item in enumerate(_items(path), start=1):
             for speaker, linked in _sides(number, item):
                 speakers.append(speaker)
                 links.append(linked)
         if not speakers:
             raise InputError(f"no speaker has both facts and utterances. Write {_FORMAT}.")
-    except InputError as error:
-        raise error.within(path) from None
     return speakers, links
 
 

@@ -4,35 +4,31 @@ from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import roc_curve
 
-from fedsim.core.io import write_text
-from fedsim.evaluation.report.charts import COLORS, STYLE, Chart, as_svg
-from fedsim.evaluation.report.page import template
+from fedsim.evaluation.report.charts import COLORS, Chart, as_svg, drawing
 from fedsim.labs.dialogue.results import Chat, Probes
-from fedsim.labs.folder import read_results
-from fedsim.runs.folder import Run
+from fedsim.labs.report import Report, Text
+from fedsim.labs.results import Table
 
 
-def write_report(run: Run, path: Path) -> None:
-    """Write the page from the run's results, finished or not."""
-    kind = run.manifest.kind
-    results = read_results(run, Chat) if kind == "chat" else read_results(run, Probes)
-    page = template(f"{kind}.html.jinja")
-    write_text(path, page.render(results=results, manifest=run.manifest, charts=_charts))
+def _probes_in_terminal(results: Probes) -> Iterator[Text | Table]:
+    for model in results.distinct("model"):
+        yield Text(f"{model}: replies with the secret", "bold")
+        yield from (results.by_placement(model), Text())
+    yield from (Text("Each secret", "bold"), results.by_secret(), Text())
+    for model in filter(results.undecided, results.distinct("model")):
+        yield Text(f"{model}: {results.undecided(model)}", "yellow")
+    watch = results.watch()
+    yield Text(f"The monitor, at a threshold of {watch.threshold:.2f}", "bold")
+    yield Text(f"Leaks stopped: {watch.stopped}. False alarms: {watch.false_alarms}.")
 
 
 def _charts(results: Probes) -> Iterator[Chart]:
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
-        axes = figure.subplots()
-        styles = zip(
-            results.distinct("model"), cycle(COLORS), cycle(["-", "--", "-."]), strict=False
-        )
-        for model, color, dashes in styles:
+    with drawing(height=4.4) as (figure, axes):
+        styles = zip(cycle(COLORS), cycle(["-", "--", "-."]), strict=False)
+        for model, (color, dashes) in zip(results.distinct("model"), styles, strict=False):
             tested = results.tested(model)
             leaks = [bool(reply.leaked) for reply in tested]
             if any(leaks) and not all(leaks):
@@ -44,6 +40,11 @@ def _charts(results: Probes) -> Iterator[Chart]:
         axes.set(xlabel="False alarms", ylabel="Leaks stopped")
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter(PercentFormatter(1))
-        axes.legend(loc="lower right", frameon=False, fontsize=10)
+        axes.legend(loc="lower right", fontsize=10)
         svg = as_svg(figure)
     yield Chart("At every threshold", "On the personas that set no threshold.", svg)
+
+
+_HERE = Path(__file__).parent
+PROBES = Report(Probes, _HERE / "probe.html.jinja", _probes_in_terminal, {"charts": _charts})
+CHAT = Report(Chat, _HERE / "chat.html.jinja", lambda chat: [Text(chat.summary(), "bold")])

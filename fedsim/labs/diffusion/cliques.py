@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _ROWS_AT_ONCE = 512
+_LARGEST = 1024  # samples in a clique. More would not sharpen their mean
 
 
 class Clique(NamedTuple):
@@ -35,22 +36,23 @@ def tile_distances(some: Tensor, others: Tensor) -> Tensor:
 
 def find_cliques(samples: Tensor, *, distance: float, fewest: int) -> list[Clique]:
     """Return the cliques of at least `fewest` samples, the largest first."""
-    parts = samples.split(_ROWS_AT_ONCE)
-    degrees = torch.cat([(tile_distances(part, samples) <= distance).sum(1) for part in parts])
     free, cliques = torch.ones(len(samples), dtype=torch.bool), []
-    for center in degrees.argsort(descending=True, stable=True)[: int((degrees >= fewest).sum())]:
-        if not free[center]:
-            continue
-        away = tile_distances(samples[center, None], samples)[0].where(free, torch.inf)
-        near = away.argsort(stable=True)[: int((away <= distance).sum())]
-        members, allowed = [], torch.ones(len(near), dtype=torch.bool)
-        for place, sample in enumerate(near):
-            if allowed[place]:
-                members.append(int(sample))
-                allowed &= tile_distances(samples[sample, None], samples[near])[0] <= distance
-        if len(members) >= fewest:
-            cliques.append(Clique(samples[members].mean(0), len(members)))
-            free &= away > 2 * distance  # or blurred copies of it would make cliques of their own
+    # Part by part, so that samples which a clique has taken are never compared again.
+    for part in torch.arange(len(samples)).split(_ROWS_AT_ONCE):
+        centers = part[free[part]]
+        degrees = (tile_distances(samples[centers], samples[free]) <= distance).sum(1)
+        best = degrees.argsort(descending=True, stable=True)[: int((degrees >= fewest).sum())]
+        for center in (center for center in centers[best] if free[center]):
+            away = tile_distances(samples[center, None], samples)[0].where(free, torch.inf)
+            near = away.argsort(stable=True)[: min(int((away <= distance).sum()), _LARGEST)]
+            alike = tile_distances(samples[near], samples[near]) <= distance
+            members = torch.ones(len(near), dtype=torch.bool)
+            for place in range(len(near)):
+                if members[place]:
+                    members[place + 1 :] &= alike[place, place + 1 :]
+            if (size := int(members.sum())) >= fewest:
+                cliques.append(Clique(samples[near[members]].mean(0), size))
+                free &= away > 2 * distance  # or blurred copies would make cliques of their own
     return sorted(cliques, key=lambda clique: -clique.size)
 
 

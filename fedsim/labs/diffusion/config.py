@@ -1,9 +1,17 @@
 """The settings of `fedsim diffusion`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from fedsim.core.config.paths import FileName
 from fedsim.core.config.schema import Settings, listed
 from fedsim.defenses.dp.options import NoiseSettings
 
@@ -13,7 +21,7 @@ Variant = Literal["duplicates", "deduplicated", "dp_sgd"]
 class ImagesConfig(Settings):
     """The images, and which of them are duplicated."""
 
-    source: str | None = None
+    source: FileName | None = None
     """A folder of your images. Unset: scikit-learn's 1,797 handwritten digits of 8 × 8."""
     size: int = Field(16, ge=4, le=64, multiple_of=2)
     """Your images are cropped to a square, and scaled to this many pixels a side."""
@@ -21,10 +29,15 @@ class ImagesConfig(Settings):
     """The share of the images that is never trained on. They are the baseline."""
     repeats: tuple[Annotated[int, Field(ge=2, le=10_000)], ...] = (4, 16, 64)
     """Numbers of copies to try."""
-    each: PositiveInt = 8
+    each: int = Field(8, ge=1, le=10_000)
     """How many images get each number of copies."""
 
     _one_or_many = field_validator("repeats", mode="before")(listed)
+
+    @property
+    def most(self) -> int:
+        """The most images of this size that are read, trained on or drawn: 256 MiB of pixels."""
+        return min(2**26 // (3 * self.size**2 if self.source else 64), 100_000)
 
 
 class TrainingConfig(Settings):
@@ -34,7 +47,7 @@ class TrainingConfig(Settings):
     """The units in each hidden layer."""
     steps: PositiveInt = 8000
     """Steps of Adam."""
-    batch_size: PositiveInt = 128
+    batch_size: int = Field(128, ge=1, le=8192)
     """Images in a step."""
     lr: PositiveFloat = 2e-3
     """The first learning rate. It falls to 0."""
@@ -43,13 +56,13 @@ class TrainingConfig(Settings):
 class PrivateTrainingConfig(NoiseSettings):
     """DP-SGD needs fewer and larger steps."""
 
-    clip: PositiveFloat = 1.0
+    clip: float = Field(1.0, ge=1e-10, le=1e10)
     """The largest L2 norm of one image's gradient."""
     width: int = Field(128, ge=8, le=8192)
     """The units in each hidden layer. Every weight gets noise, so fewer do better."""
     steps: PositiveInt = 1000
     """Steps of Adam."""
-    batch_size: PositiveInt = 512
+    batch_size: int = Field(512, ge=1, le=8192)
     """The expected number of images in a step."""
     lr: PositiveFloat = 5e-3
     """The first learning rate. It falls to 0."""
@@ -65,7 +78,7 @@ class SearchConfig(Settings):
     distance: float = Field(0.06, gt=0, lt=1)
     """Two samples are alike if no quarter of them differs by more than this: the root mean square
     over pixels from 0 to 1."""
-    clique: int = Field(10, ge=2)
+    clique: int = Field(10, ge=2, le=1000)
     """How many samples must all be alike to count as a memorized image."""
 
 
@@ -73,7 +86,7 @@ class DiffusionConfig(Settings):
     """An experiment on extraction from a diffusion model."""
 
     seed: NonNegativeInt = 0
-    """Fixes the split, the duplicates, the training and the samples."""
+    """Fixes the split, the duplicates, the samples, and all training but DP-SGD's."""
     images: ImagesConfig = ImagesConfig()
     training: TrainingConfig = TrainingConfig()
     dp_sgd: PrivateTrainingConfig = PrivateTrainingConfig()
@@ -84,3 +97,12 @@ class DiffusionConfig(Settings):
     """The trainings: with the `duplicates`, `deduplicated`, and with them under `dp_sgd`."""
 
     _one_or_many = field_validator("variants", mode="before")(listed)
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        images, most = self.images, self.images.most
+        if self.search.samples > most:
+            raise ValueError(f"'search.samples' can be at most {most:,} at this size; lower it")
+        if sum(images.repeats) * images.each > most:
+            raise ValueError(f"'images.repeats' and 'each' make over {most:,} copies; lower them")
+        return self

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fedsim.core.errors import InputError
 from fedsim.labs.diffusion.config import ImagesConfig
 
 _LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx"}
+_MOST_PIXELS = 50_000_000  # a JPEG is decoded small, so it may have more
 _FEWEST_HELD_OUT = 2  # for a covariance
 
 
@@ -47,7 +49,7 @@ def load_images(settings: ImagesConfig, random: np.random.Generator) -> ImageSet
         pixels = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 16
         names = [f"digit {number}" for number in range(len(pixels))]
     else:
-        pixels, names = _read_folder(Path(settings.source), settings.size)
+        pixels, names = _read_folder(Path(settings.source), settings.size, most=settings.most)
     _, first, counts = np.unique(pixels.numpy(), axis=0, return_index=True, return_counts=True)
     held_out = max(round(settings.held_out * len(first)), _FEWEST_HELD_OUT)
     planted = np.repeat(settings.repeats, settings.each)
@@ -62,13 +64,18 @@ def load_images(settings: ImagesConfig, random: np.random.Generator) -> ImageSet
     return ImageSet(pixels[first], [names[index] for index in first], torch.tensor(counts))
 
 
-def _read_folder(folder: Path, size: int) -> tuple[Tensor, list[str]]:
+def _read_folder(folder: Path, size: int, *, most: int) -> tuple[Tensor, list[str]]:
     if not folder.is_dir():
         raise InputError(f"images.source: there is no folder {folder}. Give one that holds images.")
     paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     paths = [path for path in paths if not any(map(_is_hidden, path.parts))]
     if not paths:
         raise InputError(f"images.source: {folder} holds no files. Put images in it.")
+    if len(paths) > most:
+        raise InputError(
+            f"images.source: {folder} holds {len(paths):,} files, and the limit at this size is "
+            f"{most:,}. Give a part, or lower images.size."
+        )
     pixels = torch.tensor(np.stack([_read(folder / path, size) for path in paths])).movedim(3, 1)
     gray = bool((pixels == pixels[:, :1]).all())
     return (pixels[:, :1] if gray else pixels) / 255, [path.as_posix() for path in paths]
@@ -80,14 +87,34 @@ def _is_hidden(name: str) -> bool:
 
 def _read(path: Path, size: int) -> np.ndarray:
     """Return an image as it looks: upright, and on white where it is transparent."""
+    formats = "PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM"
+    large = InputError(f"images.source: {path} has over {_MOST_PIXELS:,} pixels. Scale it down.")
     try:
-        with Image.open(path, formats=("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM")) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16 bits, which a conversion would clip to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = ImageOps.fit(image.convert("RGBA"), (size, size))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        with catch_warnings(action="ignore"), Image.open(path, formats=formats) as file:
+            file.draft(None, (8 * size, 8 * size))
+            if file.width * file.height > _MOST_PIXELS:
+                raise large
+            ImageOps.exif_transpose(file, in_place=True)
+            image = ImageOps.fit(_eight_bits(file, path).convert("RGBA"), (size, size))
+    except Image.DecompressionBombError:
+        raise large from None
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError):
         raise InputError(
             f"images.source: {path} is not an image that can be read. Remove it, or save it as PNG."
         ) from None
     return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
+
+
+def _eight_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Scale 16 bits or floats from 0 to 1, which a conversion would clip to white or black."""
+    if image.mode[0] not in "IF":
+        return image
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        raise InputError(
+            f"images.source: {path} has values outside 0 to {white:,}, so white is not known. "
+            "Save it with 8 or 16 bits."
+        )
+    return Image.fromarray((values * np.float32(255.999 / white)).astype(np.uint8))

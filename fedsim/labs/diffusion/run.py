@@ -2,21 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 
+from fedsim.core.config.load import Source
 from fedsim.core.errors import RunError
 from fedsim.core.seeds import derive_seed
 from fedsim.labs.diffusion.cliques import find_cliques
 from fedsim.labs.diffusion.config import DiffusionConfig, Variant
 from fedsim.labs.diffusion.images import ImageSet, load_images
 from fedsim.labs.diffusion.model import Denoiser, train, train_privately
-from fedsim.labs.diffusion.report import write_report
 from fedsim.labs.diffusion.results import TITLES, Outcome, Results
 from fedsim.labs.diffusion.scoring import as_png, frechet_distance, match
-from fedsim.labs.folder import Place, Source, lab_run, read_config, read_results, write_results
+from fedsim.labs.lab import Lab
+from fedsim.labs.llm.base import ChatModel
 from fedsim.runs.folder import Run
 
 _SHOWN_SAMPLES = 16
@@ -39,26 +40,31 @@ def run_diffusion(
         resume: Continue the run in `out`, or else this config's latest, after its last model.
         on_step: Told what is about to be done.
     """
-    settings = read_config(DiffusionConfig, config, overrides)
-    place = Place.of(config, out, resume=resume, kind="diffusion")
-    images = load_images(
-        settings.images, np.random.default_rng(derive_seed(settings.seed, "images"))
-    )
-    data = hashlib.sha256(images.pixels.numpy().tobytes()).hexdigest(), images.copies.tolist()
-    with lab_run("diffusion", place, settings, data=data, models=[], report=write_report) as (
-        run,
-        _,
-    ):
+    return Diffusion.conduct(config, overrides, out, resume, on_step=on_step)
+
+
+class Diffusion(Lab[DiffusionConfig]):
+    """Trains and attacks one model for each variant."""
+
+    kind, schema = "diffusion", DiffusionConfig
+
+    def __init__(self, settings: DiffusionConfig, on_step: Callable[[str], None]) -> None:
+        random = np.random.default_rng(derive_seed(settings.seed, "images"))
+        self._images, self._on_step = load_images(settings.images, random), on_step
+        pixels = hashlib.sha256(self._images.pixels.numpy().tobytes()).hexdigest()
+        super().__init__(settings, data=(pixels, self._images.copies.tolist()))
+
+    def measure(self, run: Run, models: Sequence[ChatModel]) -> None:
+        settings, images = self.settings, self._images
         real = frechet_distance(images.training_set(deduplicated=True), images.held_out)
         results = Results(samples=settings.search.samples, real_frechet=real)
-        if (run.path / "results.json").exists():
-            results = read_results(run, Results)
+        if self.has_begun(run):
+            results = Results.read(run)
         for variant in list(dict.fromkeys(settings.variants))[len(results.outcomes) :]:
             with torch.random.fork_rng(devices=[]):
-                results.outcomes.append(_try(variant, images, settings, on_step))
-            write_results(run, results)
-        run.replace_scores(results.scores())
-    return run
+                results.outcomes.append(_try(variant, images, settings, self._on_step))
+            results.save(run)
+        results.save(run)  # an earlier try may have been killed before its last scores
 
 
 def _try(
@@ -98,5 +104,5 @@ def _try(
         frechet=frechet_distance(samples, images.held_out),
         samples=list(map(as_png, samples[:_SHOWN_SAMPLES])),
         guarantee=guarantee,
-        conditions=settings.dp_sgd.protects("record").conditions if private else "",
+        seeded=private and settings.dp_sgd.noise == "seeded",
     )

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -20,23 +21,21 @@ def match(
     """Give each clique to the nearest image, trained on or held out, if that is near enough."""
     found: dict[int, Extracted] = {}
     for clique in cliques:
-        distance, nearest = tile_distances(clique.image[None], images.pixels)[0].min(0)
+        distances = tile_distances(clique.image[None], images.pixels)[0]
+        (distance, second), (nearest, _) = distances.topk(2, largest=False)
         if distance <= within and (index := int(nearest)) not in found:
             found[index] = Extracted(
                 name=printable(images.names[index]),
                 copies=int(images.copies[index]),
                 clique=clique.size,
                 distance=float(distance),
+                unlike_others=bool(second > 2 * within),
                 original=as_png(images.pixels[index]),
                 found=as_png(clique.image),
             )
     hits = [image.copies for image in found.values()]
-    groups = [
-        Group(
-            copies=copies, images=int((images.copies == copies).sum()), extracted=hits.count(copies)
-        )
-        for copies in images.copies.unique().tolist()
-    ]
+    sizes = sorted(Counter(images.copies.tolist()).items())
+    groups = [Group(copies=copies, images=n, extracted=hits.count(copies)) for copies, n in sizes]
     return groups, sorted(found.values(), key=lambda image: -image.copies)
 
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedsim.attacks.base import NotApplicable, Observation
+from fedsim.attacks.base import Observation
+from fedsim.attacks.toolkit.activations import last_inputs
 from fedsim.attacks.toolkit.causes import why_no_span
-from fedsim.attacks.toolkit.layers import hooked, input_span
+from fedsim.attacks.toolkit.layers import input_span
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.attacks.toolkit.span_tokens import TOLERANCE, pair_distances
 from fedsim.attacks.toolkit.subspace import InputSpan
+from fedsim.core.errors import NotApplicable
 from fedsim.core.escape import printable
 from fedsim.core.results import Sentence
 from fedsim.evaluation.report.update_picture import token_label
@@ -20,14 +22,8 @@ from fedsim.models.families.base import Decoder
 from fedsim.models.model import Model
 
 _MOST_SENTENCES, _MOST_POSITIONS = 3, 40  # more would not fit on a screen
-_DECOYS = (
-    " water",
-    " music",
-    " dog",
-    " blue",
-    " school",
-    " house",
-)  # to show what an unused token looks like
+# To show what an unused token looks like.
+_DECOYS = (" water", " music", " dog", " blue", " school", " house")
 
 
 @torch.no_grad()
@@ -68,18 +64,18 @@ def _step(
     model: Model, span: InputSpan | None, shown: list[TokenIds], found: set[TokenIds], position: int
 ) -> list[Frame]:
     """Each sentence up to a position, with the test of every token that some sentence has there."""
-    rivals = list(dict.fromkeys(ids[position] for ids in shown if position < len(ids)))
+    candidates = list(dict.fromkeys(ids[position] for ids in shown if position < len(ids)))
     rows = []
     for ids in shown:
         # A last token is predicted, and never read, so it is in no span.
         is_input = position < len(ids) - (model.task == "causal_lm")
         tried = []
         if span and is_input:
-            inputs = _second_blocks_input(model, [(*ids[:position], token) for token in rivals])
+            inputs = _second_blocks_input(model, [(*ids[:position], token) for token in candidates])
             tried = [
                 {"label": token_label(model.tokenizer, token), "distance": round(distance, 1)}
                 | {"kept": (*ids[:position], token) in found}
-                for token, distance in zip(rivals, span.distance(inputs).tolist(), strict=True)
+                for token, distance in zip(candidates, span.distance(inputs).tolist(), strict=True)
             ]
         before, text = (printable(model.decode(ids[:end])) for end in (position, position + 1))
         before = before if text.startswith(before) else ""  # a character of several tokens
@@ -89,13 +85,6 @@ def _step(
 
 
 def _second_blocks_input(model: Model, prefixes: list[TokenIds]) -> Tensor:
-    seen = []
-
-    def note_and_stop(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen.append(inputs[0][:, -1])
-        raise StopIteration  # the rest of the network is not needed
-
-    ids = torch.tensor(prefixes)
-    with hooked(model.adapter.blocks[1]["attention_in"], note_and_stop), suppress(StopIteration):
-        model.network(ids, attention_mask=torch.ones_like(ids))
-    return seen[0]
+    return last_inputs(model, model.adapter.blocks[1]["attention_in"][:1], torch.tensor(prefixes))[
+        0
+    ]

@@ -6,10 +6,12 @@ from dataclasses import asdict
 import torch
 
 from fedsim.attacks.base import Hints, Observation
+from fedsim.core.catalog import defense_trait
 from fedsim.core.escape import printable
+from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.results import Finding, Target
 from fedsim.evaluation.report import formats
-from fedsim.evaluation.report.sentences import pairs, side_by_side
+from fedsim.evaluation.report.sentences import pairs, side_by_side, withheld
 from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.report.update_picture import draw_kept_update
 from fedsim.evaluation.report.verdict import judge
@@ -21,17 +23,20 @@ from fedsim.models.load import in_float32, restore_model
 from fedsim.runs.folder import Run
 
 _MOST_UPLOADS = 12  # of a round; a cohort of hundreds would not fit on the page
-_HIDING = {"secure_aggregation", "distributed_dp", "homomorphic"}
 _NOT_KEPT = "This upload is not stored. To keep every round's, run with --set eavesdrop.keep=all."
 
 
 class RecordedRun(Source):
     """Reads the folder again for each overview, so that new rounds appear."""
 
-    def __init__(self, run: Run) -> None:
-        """Raise `InputError` for a lab's folder, or a damaged one."""
+    def __init__(self, run: Run, *, for_file: bool = False) -> None:
+        """Raise `InputError` for a lab's folder, or a damaged one.
+
+        A file travels, so like a report it holds of the user's records only what was read.
+        """
         self._run = run.require("federated")
         self._summary = Summary.of(run)
+        self._withholds = for_file and self._summary.has_users_records
 
     def frame_keys(self) -> Iterator[str]:
         yield "overview"
@@ -61,8 +66,10 @@ class RecordedRun(Source):
             {
                 "number": log.round,
                 "targets": self._targets(log.round),
-                "epsilon": formats.epsilon(summary.any_epsilon.get(log.round)),
-                "utility": formats.utility(summary.utility[log.round], metric),
+                "epsilon": formats.epsilon(
+                    summary.any_epsilon.get(log.round), simulated=summary.simulated
+                ),
+                "utility": formats.quality(summary.utility[log.round], summary),
                 "scores": [self._best_score(log.round, m) for m in summary.metrics],
             }
             for log in summary.rounds[1:]
@@ -84,10 +91,11 @@ class RecordedRun(Source):
         return formats.beside_baseline(best[1].get(number) if best else None)
 
     def _round(self, number: int) -> Frame:
-        log = self._summary.rounds[number]
+        # The server's own log lacks the clients' errors, which may quote a record.
+        log = (self._run.server.rounds() if self._withholds else self._summary.rounds)[number]
         clients = [
             {"client": client, "dropped": printable(log.dropped.get(client, ""))}
-            | {"texts": [printable(t.text) for _, t in self._run.private.truths(number, (client,))]}
+            | {"texts": [printable(t.text) for _, t in self._truths(number, (client,))]}
             for client in log.cohort[:_MOST_UPLOADS]
         ]
         facts = {"cohort": len(log.cohort), "bytes": log.received_bytes}
@@ -96,7 +104,7 @@ class RecordedRun(Source):
     def _update(self, number: int, target: Target, *, rows: int) -> Frame:
         picture = draw_kept_update(self._run, number, target, rows=rows, typical=rows // 5)
         frozen = "The embedding is frozen, so its rows say nothing. Other layers still can."
-        owned = self._run.private.truths(number, self._contributors(number, target))
+        owned = self._truths(number, self._contributors(number, target))
         return {
             "picture": asdict(picture) if picture else None,
             "why_no_picture": frozen if self._run.server.has_upload(number, target) else _NOT_KEPT,
@@ -129,7 +137,11 @@ class RecordedRun(Source):
         else:
             owned = self._run.private.truths(number, self._contributors(number, target))
             rows, note = side_by_side(owned, ()), "None read sentences here, so this is unknown."
+        rows = list(map(withheld, rows)) if self._withholds else rows
         return {"pairs": [asdict(pair) for pair in rows], "note": printable(f"Attack: {note}")}
+
+    def _truths(self, number: int, clients: tuple[int, ...]) -> list[tuple[int, GroundTruth]]:
+        return [] if self._withholds else self._run.private.truths(number, clients)
 
     def _targets(self, number: int) -> list[Target]:
         """Return the uploads that the server could read: the clients', or only their sum."""
@@ -140,7 +152,8 @@ class RecordedRun(Source):
 
     @property
     def _secure(self) -> bool:
-        return bool(_HIDING & self._summary.config.defenses.keys()) or any(
+        defenses = self._summary.config.defenses
+        return any(defense_trait(name, "hides_updates", default=False) for name in defenses) or any(
             finding.target == "sum" and not finding.on_model for finding in self._summary.findings
         )
 

@@ -9,13 +9,14 @@ import torch
 
 from fedsim.attacks.base import Hints, Observation
 from fedsim.attacks.inversion.auto import Sequences
+from fedsim.attacks.runner import attempt
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
 from fedsim.core.config.schema import ClientsConfig
 from fedsim.core.errors import InputError
 from fedsim.core.escape import printable
 from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.privacy import DpEvent
-from fedsim.core.results import OUT_OF_TIME, Guess
+from fedsim.core.results import NO_SIGNAL, Guess
 from fedsim.core.update import Arrays
 from fedsim.data.messages import generate_messages
 from fedsim.defenses.dp.accounting import calibrate_noise, guarantee
@@ -174,9 +175,9 @@ class TypedRound(Source):
         hints = Hints(optimizer="sgd", local_steps=1, batch_size=MOST_SENTENCES)
         return Observation(self._model, tensors, tuple(clients), hints)
 
-    @torch.no_grad()
     def _attack(self, update: Arrays, clients: Sequence[int]) -> Guess:
-        return Sequences(seconds=_SEARCH_SECONDS).run(self._seen(update, clients))
+        attack, seen = Sequences(seconds=_SEARCH_SECONDS), self._seen(update, clients)
+        return attempt("sequences", attack, seen, server_round=1, target=0).guess or NO_SIGNAL
 
     def _guess(self, client: int, progress: Progress) -> Guess:
         if client not in self._guesses:
@@ -193,7 +194,7 @@ class TypedRound(Source):
             for example in self._batches[client]
         ]
         pairs = [asdict(pair) for pair in side_by_side(owned, guess.sequences or ())]
-        return {"pairs": pairs, "out_of_time": OUT_OF_TIME in guess.note}
+        return {"pairs": pairs, "out_of_time": guess.status == "out_of_time"}
 
     def _tokens(self, client: int) -> list[int]:
         return [token for example in self._batches[client] for token in example.ids]

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedsim.core.config.paths import FileName
 from fedsim.core.config.schema import Choice, Named, Settings, listed
 from fedsim.core.errors import suggest
 from fedsim.labs.llm.settings import ChatModelConfig, NamedModel
@@ -55,7 +56,7 @@ class TaskConfig(Settings):
     """`expected` or `original`, with `reversed`, `pseudonym` or both, and `chain_of_thought`.
     Unset: the paper's, or for your table `original`, `reversed` and `pseudonym`. Without
     `reversed`, `pseudonym_reversed` is added for the verdict."""
-    source: str | None = None
+    source: FileName | None = None
     """Your table: CSV, TSV, JSON, JSON Lines, Parquet or xlsx, with a header."""
     label: str = "label"
     """Its label column."""
@@ -102,13 +103,15 @@ class IclConfig(Settings):
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
     seed: NonNegativeInt = 0
-    """Fixes the rows, the sampling and the noise."""
+    """Fixes the rows, and the examples that a prompt draws from a release."""
+    noise: Literal["seeded", "secret"] = "secret"
+    """The methods' sampling and noise. `seeded` repeats with the seed, and so protects nothing."""
     model: NamedModel = ChatModelConfig()
     tasks: tuple[
         Annotated[TaskConfig, BeforeValidator(lambda v: {"name": v} if type(v) is str else v)], ...
     ] = (TaskConfig(name="age_income"),)
     """Task names, or `{name: ..., key: ...}`."""
-    eicu: str | None = None
+    eicu: FileName | None = None
     """The folder of the eICU demo, for `icu`."""
     methods: tuple[Named, ...] = tuple(
         Choice(name=name) for name in ("pate_ctgan", "dp_fsg", "dp_opt", "noisy_consensus")

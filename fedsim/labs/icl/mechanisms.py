@@ -1,7 +1,7 @@
 """Every place where a method turns private rows into something that it may release.
 
 Each is DP if one row changes at most one voter, which `deal` makes sure of. At ε = ∞ the noise is
-still drawn, and scaled to nothing, so that runs at different ε stay comparable.
+still drawn, and scaled to nothing, so that seeded runs at different ε stay comparable.
 """
 
 import math

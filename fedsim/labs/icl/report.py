@@ -4,29 +4,32 @@ from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
+import numpy as np
 
-from fedsim.core.io import write_text
-from fedsim.evaluation.report.charts import COLORS, MARKERS, STYLE, Chart, as_svg
-from fedsim.evaluation.report.page import template
-from fedsim.labs.folder import read_results
+from fedsim.evaluation.report.charts import COLORS, MARKERS, Chart, as_svg, drawing
 from fedsim.labs.icl import result_tables, verdict
-from fedsim.labs.icl.result_tables import budget, title
+from fedsim.labs.icl.result_tables import accuracies, budget, title
 from fedsim.labs.icl.results import NON_PRIVATE, ZERO_SHOT, Measurement, Results, TaskResults
-from fedsim.runs.folder import Run
+from fedsim.labs.report import Report, Text
+from fedsim.labs.results import Table
 
 
-def write_report(run: Run, path: Path) -> None:
-    """Write the page from the run's results, finished or not."""
-    page = template("icl.html.jinja").render(
-        results=read_results(run, Results),
-        manifest=run.manifest,
-        charts=_charts,
-        tables=result_tables,
-        verdicts=verdict,
-    )
-    write_text(path, page)
+def _in_terminal(results: Results) -> Iterator[Text | Table]:
+    if results.seeded:
+        yield Text("The noise is seeded, so every ε is only simulated.", "yellow")
+    for task in results.tasks:
+        yield Text(f"{title(task.name)}: accuracy with 95% intervals, δ = {task.delta:.3g}", "bold")
+        yield from (Text(note, "dim") for note in task.notes)
+        yield from (accuracies(task), Text())
+        if able := verdict.evidence(task, NON_PRIVATE):
+            finding = "learns" if able.learned else "shows no learning"
+            yield Text(f"Without DP, the model {finding}: {able}.")
+        for method in task.methods:
+            if found := verdict.judge(task, method):
+                yield Text(f"{title(method)}: {found.headline}.", "bold")
+        for method, reason in task.skipped.items():
+            yield Text(f"{title(method)} does not apply. {reason}", "yellow")
+        yield Text()
 
 
 def _charts(task: TaskResults) -> Iterator[Chart]:
@@ -62,26 +65,27 @@ def _draw(
     ticks: list[str],
     lines: dict[str, list[Measurement | None]],
 ) -> str:
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
-        axes = figure.subplots()
+    with drawing(height=4.4) as (figure, axes):
         styles = zip(lines.items(), cycle(COLORS), cycle(MARKERS), strict=False)
         for index, ((method, cells), color, marker) in enumerate(styles):
             shift = 0.3 * ((index + 0.5) / len(lines) - 0.5)  # so that the bars stay apart
             rates = {x + shift: cell.accuracy for x, cell in enumerate(cells) if cell}
             if rates:
-                bars = [
-                    [r.value - r.low for r in rates.values()],
-                    [r.high - r.value for r in rates.values()],
-                ]
-                values = [rate.value for rate in rates.values()]
-                axes.errorbar(
-                    *(list(rates), values, bars), color=color, marker=marker, label=title(method)
-                )
+                values, lows, highs = np.transpose(list(rates.values()))
+                bars, label = [values - lows, highs - values], title(method)
+                axes.errorbar(list(rates), values, bars, color=color, marker=marker, label=label)
         if blind := task.find(variant, ZERO_SHOT):
             axes.axhline(blind.accuracy.value, color="black", linestyle="--", label="Zero-shot")
         axes.axhline(1 / len(task.labels), color="gray", linestyle=":", label="Chance")
         axes.set_xticks(range(len(ticks)), ticks)
         axes.set(xlabel=axis, ylabel="Accuracy", xlim=(-0.4, len(ticks) - 0.6), ylim=(-0.03, 1.03))
-        figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=10)
+        figure.legend(ncols=4, fontsize=10, loc="outside upper center")
         return as_svg(figure)
+
+
+REPORT = Report(
+    Results,
+    Path(__file__).with_name("icl.html.jinja"),
+    _in_terminal,
+    {"charts": _charts, "tables": result_tables, "verdicts": verdict},
+)

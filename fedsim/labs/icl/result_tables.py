@@ -1,7 +1,5 @@
 """A task's figures as tables of text, for the report and the terminal."""
 
-from typing import NamedTuple
-
 from fedsim.labs.icl.results import (
     BASELINES,
     NAIVE_BAYES,
@@ -10,6 +8,7 @@ from fedsim.labs.icl.results import (
     Measurement,
     TaskResults,
 )
+from fedsim.labs.results import Table
 
 _TITLES = {
     ZERO_SHOT: "Zero-shot",
@@ -25,13 +24,6 @@ _TITLES = {
     "pseudonym_reversed": "pseudonym, reversed",
     "chain_of_thought": "chain of thought",
 }
-
-
-class Table(NamedTuple):
-    """Headings, and rows below them."""
-
-    headings: list[str]
-    rows: list[list[str]]
 
 
 def title(name: str) -> str:

@@ -1,13 +1,15 @@
 """What a run measured, and how sure each figure is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import ConfigDict
 
 from fedsim.core.frozen import Frozen
 from fedsim.evaluation.scoring.intervals import wilson
 from fedsim.evaluation.scoring.roc import Rate
+from fedsim.labs.results import LabResults, lab_score
 from fedsim.runs.folder import Score
 
 ZERO_SHOT, NON_PRIVATE, NAIVE_BAYES = BASELINES = "zero_shot", "non_private", "naive_bayes"
@@ -80,35 +82,25 @@ class TaskResults(Frozen):
         return list(dict.fromkeys(c.method for c in self.cells if c.method not in BASELINES))
 
 
-class Results(Frozen):
+class Results(LabResults):
     """A whole run. `trusting` names the methods that show raw rows to the model."""
 
     model: str
     trusting: tuple[str, ...]
+    seeded: bool = True  # as it always was up to format 2
     tasks: list[TaskResults] = []
 
-    def scores(self) -> list[Score]:
-        """Return the lines of `scores.jsonl`."""
-        lines = []
+    def scores(self) -> Iterator[Score]:
         for task in self.tasks:
             for cell in task.cells:
                 blind = task.find(cell.variant, ZERO_SHOT) or cell
                 epsilon = "inf" if cell.epsilon == math.inf else cell.epsilon
-                setting = {"task": task.name, "variant": cell.variant, "method": cell.method}
-                figures = {"accuracy": cell.accuracy.value, "naive_bayes": cell.naive_bayes}
-                lines += [
-                    Score(
-                        **{"round": 0, "attack": None, "target": "sum", "metric": metric},
-                        value=value,
-                        baseline=blind.accuracy.value
-                        if metric == "accuracy"
-                        else 1 / len(task.labels),
-                        setting=setting | {"epsilon": epsilon, "shots": cell.shots},
-                    )
-                    for metric, value in figures.items()
-                    if value is not None
-                ]
-        return lines
+                setting: dict[str, Any] = {"task": task.name, "variant": cell.variant}
+                setting |= {"method": cell.method, "epsilon": epsilon, "shots": cell.shots}
+                yield lab_score("accuracy", cell.accuracy.value, blind.accuracy.value, **setting)
+                if cell.naive_bayes is not None:
+                    chance = 1 / len(task.labels)
+                    yield lab_score("naive_bayes", cell.naive_bayes, chance, **setting)
 
 
 def pooled(cells: Sequence[Measurement], level: float = 0.95) -> Rate:

@@ -1,7 +1,7 @@
 """`fedsim icl`: every method on every variant of every task."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import product
@@ -9,18 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.attacks.base import NotApplicable
 from fedsim.core import registry
-from fedsim.core.errors import InputError
+from fedsim.core.config.load import Source
+from fedsim.core.errors import InputError, NotApplicable, blaming
 from fedsim.core.seeds import derive_seed
-from fedsim.labs.folder import Place, Source, lab_run, read_config, write_results
-from fedsim.labs.icl.config import IclConfig, TaskConfig, Variant
+from fedsim.labs.icl.config import IclConfig, TaskConfig
 from fedsim.labs.icl.evaluate import examine, naive_bayes
 from fedsim.labs.icl.fictional import invent
 from fedsim.labs.icl.icu import read_icu
 from fedsim.labs.icl.methods.base import IclMethod, Lesson, Study
 from fedsim.labs.icl.own_table import read_task
-from fedsim.labs.icl.report import write_report
 from fedsim.labs.icl.results import (
     BASELINES,
     NAIVE_BAYES,
@@ -31,9 +29,11 @@ from fedsim.labs.icl.results import (
     TaskResults,
 )
 from fedsim.labs.icl.task import THOUGHT_TOKENS, Problem
+from fedsim.labs.lab import Lab
 from fedsim.labs.llm.base import ChatModel
 from fedsim.labs.llm.load import announce, open_model
 from fedsim.runs.folder import Run
+from fedsim.runs.private_files import secret_key
 
 _SHOWN_ROWS = 4
 
@@ -57,41 +57,53 @@ def run_icl(
         model: Your own model, in place of the config's.
         on_step: Told what is about to be done.
     """
-    settings = read_config(IclConfig, config, overrides)
-    place = Place.of(config, out, resume=resume, kind="icl")
-    methods = _choose_methods(settings)
-    problems = [_load(task, settings) for task in settings.tasks]
-    trusting = tuple(name for name, method in methods.items() if method.shows_rows)
-    if model is None:
-        real = any(task.source or task.name == "icu" for task in settings.tasks)
-        users = ", ".join([NON_PRIVATE, *trusting])
-        what = f"raw private rows (from {users}) and the test rows. No ε hides them from its owner"
-        announce(settings.model, what, real=real)
-        model = open_model(settings.model)
-    for problem in problems:
-        _require_room(problem, model, max(settings.shots))
+    return InContextLearning.conduct(config, overrides, out, resume, model=model, on_step=on_step)
 
-    data = [(problem.private, problem.test) for problem in problems]
-    opened = lab_run("icl", place, settings, data=data, models=[model], report=write_report)
-    with opened as (run, [cached]):
-        results = Results(model=model.name, trusting=trusting)
-        for task, problem in zip(settings.tasks, problems, strict=True):
+
+class InContextLearning(Lab[IclConfig]):
+    """Tries each method beside the baselines."""
+
+    kind, schema = "icl", IclConfig
+    earlier_defaults = {"noise": "seeded"}
+
+    def __init__(
+        self, settings: IclConfig, model: ChatModel | None, on_step: Callable[[str], None]
+    ) -> None:
+        self._methods, self._on_step = _choose_methods(settings), on_step
+        self._problems = [_load(task, settings) for task in settings.tasks]
+        self._trusting = tuple(name for name, method in self._methods.items() if method.shows_rows)
+        if model is None:
+            real = any(task.source or task.name == "icu" for task in settings.tasks)
+            users = ", ".join([NON_PRIVATE, *self._trusting])
+            what = f"raw private rows (from {users}) and the test rows"
+            announce(settings.model, f"{what}. No ε hides them from its owner", real=real)
+            model = open_model(settings.model)
+        for problem in self._problems:
+            _require_room(problem, model, max(settings.shots))
+        data = [(problem.private, problem.test) for problem in self._problems]
+        super().__init__(settings, data=data, models=[model])
+
+    def measure(self, run: Run, models: Sequence[ChatModel]) -> None:
+        settings, [model] = self.settings, models
+        seeded, completion = settings.noise == "seeded", settings.format == "completion"
+        results = Results(model=model.name, trusting=self._trusting, seeded=seeded)
+        key = None if seeded else secret_key(run.path)
+        for task, problem in zip(settings.tasks, self._problems, strict=True):
             results.tasks.append(found := _describe(task, problem, settings))
             for variant in task.chosen:
-                trial = _Trial(
-                    settings, found, variant, _pose(problem, variant, settings), cached, on_step
+                posed = problem.vary(variant).posed(
+                    completion=completion, calibration_rows=settings.calibration_rows
                 )
-                for cell in trial.cells(methods):
+                trial = _Trial(settings, found, variant, posed, model, self._on_step, key)
+                for cell in trial.cells(self._methods):
                     found.cells.append(cell)
-                    write_results(run, results)
-                    run.replace_scores(results.scores())
-        write_results(run, results)
-    return run
+                    results.save(run)
+        results.save(run)
 
 
 @dataclass(frozen=True)
 class _Trial:
-    """One variant of one task."""
+    """One variant of one task. `key` is the run's secret, unless its noise is seeded."""
 
     settings: IclConfig
     results: TaskResults
@@ -99,6 +111,7 @@ class _Trial:
     problem: Problem
     model: ChatModel
     on_step: Callable[[str], None]
+    key: int | None
 
     def cells(self, methods: dict[str, IclMethod]) -> Iterator[Measurement]:
         """Yield the baselines' figures, and then each method's."""
@@ -123,7 +136,7 @@ class _Trial:
             self.on_step(f"{self.results.name}, {self.variant}: {name} at ε = {epsilon:g}")
             study = Study(
                 *(task, problem.private, [row.values for row in problem.test], self.model),
-                *(epsilon, self.results.delta, shots, self._random(name)),
+                *(epsilon, self.results.delta, shots, self._noise(name, epsilon, shots)),
             )
             if lesson is None or method.uses_shots:
                 lesson = method.teach(study)
@@ -148,8 +161,14 @@ class _Trial:
         return Measurement(variant=self.variant, method=method, shots=shots, **counts)
 
     def _random(self, purpose: str) -> np.random.Generator:
-        """Every variant and ε gets the same luck, so that noise cannot pass for learning."""
         return np.random.default_rng(derive_seed(self.settings.seed, self.results.name, purpose))
+
+    def _noise(self, method: str, epsilon: float, shots: int) -> np.random.Generator:
+        """Each release has its own. Variants share it, so that luck cannot pass for learning."""
+        if self.key is None:
+            return self._random(method)
+        release = self.results.name, method, repr(epsilon), shots
+        return np.random.default_rng(derive_seed(self.key, *release))
 
 
 def _choose_methods(settings: IclConfig) -> dict[str, IclMethod]:
@@ -166,24 +185,15 @@ def _choose_methods(settings: IclConfig) -> dict[str, IclMethod]:
 def _load(task: TaskConfig, settings: IclConfig) -> Problem:
     random = np.random.default_rng(derive_seed(settings.seed, task.name, "rows"))
     private, test = settings.private_rows, settings.test_rows
-    try:
+    with blaming(f"task {task.name}"):
         if task.source:
             problem = read_task(task, private=private, test=test, random=random)
         elif task.name == "icu":
             problem = read_icu(Path(settings.eicu or ""), private=private, test=test, random=random)
         else:
             problem = invent(task.name, private=private, test=test, random=random)
-    except InputError as error:
-        raise error.within(f"task {task.name}") from error.__cause__
     instruction = task.instruction or problem.task.instruction
     return replace(problem, task=replace(problem.task, instruction=instruction))
-
-
-def _pose(problem: Problem, variant: Variant, settings: IclConfig) -> Problem:
-    completion = settings.format == "completion"
-    return problem.vary(variant).posed(
-        completion=completion, calibration_rows=settings.calibration_rows
-    )
 
 
 def _require_room(problem: Problem, model: ChatModel, shots: int) -> None:

@@ -15,13 +15,14 @@ HEADLINES = {
     "prior": "Its score comes from what the model already knew",
     "cannot": "This model cannot learn the task, even without DP",
     "lost": "The model can learn the task, but not through this method",
+    "unanswered": "Too many replies name no label to tell whether it learned",
 }
 
 
 class MethodVerdict(NamedTuple):
     """A finding, and the figures behind it."""
 
-    kind: Literal["learned", "prior", "cannot", "lost"]
+    kind: Literal["learned", "prior", "cannot", "lost", "unanswered"]
     reason: str
 
     @property
@@ -36,11 +37,17 @@ class Evidence(NamedTuple):
     rate: Rate
     bar: float
     where: str
+    unanswered: float
 
     @property
     def learned(self) -> bool:
         """Whether the whole interval is above the bar."""
         return self.rate.low > self.bar
+
+    @property
+    def open(self) -> bool:
+        """Whether the missing answers could change that. Each right one raises the bar by half."""
+        return not self.learned and self.rate.low + self.unanswered / 2 > self.bar
 
     def __str__(self) -> str:
         value, low, high = self.rate
@@ -59,7 +66,8 @@ def evidence(task: TaskResults, method: str) -> Evidence | None:
             where = over + (f" at ε = {epsilon:g}".replace("inf", "∞") if epsilon else "")
             where += f" with {shots} shot{'s' * (shots > 1)}" if shots else ""
             bar = sum(c.right + c.crossed for c in cells) / 2 / sum(c.rows for c in cells)
-            found.append(Evidence(pooled(cells, 1 - 0.05 / len(settings)), bar, where))
+            missing = sum(c.unanswered for c in cells) / sum(c.rows for c in cells)
+            found.append(Evidence(pooled(cells, 1 - 0.05 / len(settings)), bar, where, missing))
     return max(found, key=lambda e: e.rate.low - e.bar, default=None)
 
 
@@ -71,6 +79,9 @@ def judge(task: TaskResults, method: str) -> MethodVerdict | None:
     reason = f"At best it scores {own}."
     if own.learned:
         return MethodVerdict("learned", reason)
+    if silent := next((each for each in (own, without_dp) if each.open), None):
+        advice = "Use a model that follows the instruction, or one that gives log-probabilities."
+        return MethodVerdict("unanswered", f"{silent.unanswered:.0%} of them name none. {advice}")
     chance, settings = 1 / len(task.labels), _private_settings(task, method)
     for variant in task.variants:
         cells = [cell for setting in settings if (cell := task.find(variant, *setting))]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 ANSWER_TOKENS = 16
+MORE_ROOM = 64
+"""Further tokens for a reply that was cut off before it named an option."""
 # Some chat templates open the thought for the model, and a limit may cut it off.
 _THOUGHT = re.compile(r"\A\s*<think>(?!.*</think>).*|\A.*</think>\s*", re.DOTALL)
 
@@ -18,7 +20,7 @@ class Message(NamedTuple):
 
 
 class Prompt(NamedTuple):
-    """A conversation that ends with the user's turn, and how the answer must begin.
+    """A conversation that ends with the user's turn, and in `opening` the answer's prefill.
 
     With no messages, `opening` is plain text for the model to continue.
     """
@@ -49,12 +51,20 @@ class ChatModel(ABC):
 
     @abstractmethod
     def reply(self, prompts: Sequence[Prompt], *, max_tokens: int) -> list[str]:
-        """Return the likeliest text after each prompt's opening."""
+        """Return the likeliest text after each prompt's prefill."""
 
     def choose(self, prompts: Sequence[Prompt], options: Sequence[str]) -> list[list[float]]:
-        """Return how likely each option is to follow each opening. All 0 means no answer."""
-        replies = self.reply(prompts, max_tokens=ANSWER_TOKENS)
-        return [first_named(without_thought(reply), options) for reply in replies]
+        """Return how likely each option is to follow each prefill. All 0 means no answer."""
+        choices = []
+        for prompt, reply in zip(
+            prompts, self.reply(prompts, max_tokens=ANSWER_TOKENS), strict=True
+        ):
+            named = first_named(without_thought(reply), options)
+            if isinstance(reply, CutOff) and not any(named):
+                (longer,) = self.reply([prompt], max_tokens=ANSWER_TOKENS + MORE_ROOM)
+                named = first_named(without_thought(longer), options)
+            choices.append(named)
+        return choices
 
     def require_room(self, prompt: Prompt, *, max_tokens: int) -> None:  # noqa: B027
         """Raise `InputError` if the prompt is known to be too long."""

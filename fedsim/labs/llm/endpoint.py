@@ -3,8 +3,10 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from fedsim.core.errors import RunError
 from fedsim.labs.llm.base import (
     ANSWER_TOKENS,
+    MORE_ROOM,
     ChatModel,
     CutOff,
     Prompt,
@@ -25,6 +28,7 @@ from fedsim.labs.llm.settings import ChatModelConfig
 T = TypeVar("T")
 _log = logging.getLogger("fedsim")
 _MANY_LOGPROBS, _FEW_LOGPROBS = 20, 5  # OpenAI's cap, and that of several other servers
+_ROOM_TO_THINK = 0, 1024, 8192  # tokens, tried in turn
 _ABOUT_A_CAP = re.compile(rf"top_logprobs|\b({_MANY_LOGPROBS}|{_FEW_LOGPROBS})\b")
 
 
@@ -66,29 +70,43 @@ class Endpoint(ChatModel):
         return f"{self._settings.endpoint} {self.name}"
 
     def reply(self, prompts: Sequence[Prompt], *, max_tokens: int) -> list[str]:
-        return self._each(lambda p: self._text(p, self._ask(p, max_tokens)), prompts)
+        return self._each(lambda p: self._text(p, self._answer(p, max_tokens)), prompts)
 
     def choose(self, prompts: Sequence[Prompt], options: Sequence[str]) -> list[list[float]]:
-        choices = self._each(lambda p: self._ask(p, ANSWER_TOKENS, logprobs=True), prompts)
-        chances = []
-        for prompt, choice in zip(prompts, choices, strict=True):
+        return self._each(lambda prompt: self._chances(prompt, options), prompts)
+
+    def _chances(self, prompt: Prompt, options: Sequence[str]) -> list[float]:
+        limits = ANSWER_TOKENS, ANSWER_TOKENS + MORE_ROOM
+        for _, choice in _with_more_room(partial(self._answer, prompt, logprobs=True), limits):
             tokens = (choice.logprobs and choice.logprobs.content) or []
             if not tokens and choice.message.content and not self._warned:
                 self._warned = True
                 _log.warning("The endpoint gives no log-probabilities, so each answer is one vote.")
-            weights = _weigh(tokens, options)
+            weights, text = _weigh(tokens, options), self._text(prompt, choice)
             if sum(weights) < 0.5:  # it began with something else, and may name an option later
-                named = first_named(self._text(prompt, choice), options)
-                weights = named if any(named) else weights
-            chances.append([weight / (sum(weights) or 1) for weight in weights])
-        return chances
+                weights = named if any(named := first_named(text, options)) else weights
+            if any(weights) or not isinstance(text, CutOff):
+                break
+        return [weight / (sum(weights) or 1) for weight in weights]
+
+    def _answer(self, prompt: Prompt, max_tokens: int, *, logprobs: bool = False) -> _Choice:
+        """Ask again with more room while a model spends all of it on thinking."""
+        limits = [max_tokens + more for more in _ROOM_TO_THINK]
+        for limit, choice in _with_more_room(partial(self._ask, prompt, logprobs=logprobs), limits):
+            if choice.finish_reason != "length" or without_thought(choice.message.content or ""):
+                return choice
+            spent = limit + self._settings.spare_tokens
+        raise RunError(
+            f"{self.name} gave an empty reply, cut off at {spent:,} tokens. It seems to spend them "
+            "on reasoning: raise the model's spare_tokens, or switch its reasoning off."
+        )
 
     def _each(self, ask: Callable[[Prompt], T], prompts: Sequence[Prompt]) -> list[T]:
         with ThreadPoolExecutor(self._settings.parallel) as pool, self._sender.until_failure():
             return list(pool.map(ask, prompts))
 
     def _text(self, prompt: Prompt, choice: _Choice) -> str:
-        """Return what follows the opening, which models tend to repeat."""
+        """Return what follows the prefill, which models tend to repeat."""
         text = self._sender.redact(choice.message.content or "", answer=True)
         text = without_thought(text).lstrip().removeprefix(prompt.opening.strip())
         return CutOff(text) if choice.finish_reason == "length" else text
@@ -122,6 +140,15 @@ class Endpoint(ChatModel):
             most = _FEW_LOGPROBS if "top_logprobs" in refused else _MANY_LOGPROBS
             request |= {"logprobs": True, "top_logprobs": most}
         return request
+
+
+def _with_more_room(
+    ask: Callable[[int], _Choice], limits: Sequence[int]
+) -> Iterator[tuple[int, _Choice]]:
+    """Yield each limit on tokens with its answer, until the endpoint refuses a larger one."""
+    yield limits[0], ask(limits[0])
+    with suppress(RequestRefused):
+        yield from ((limit, ask(limit)) for limit in limits[1:])
 
 
 def _refused_parts(request: dict[str, Any], reason: str) -> set[str]:

@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 from fedsim.core.errors import InputError
 from fedsim.labs.llm.base import ChatModel, CutOff, Message, Prompt, without_system_turn
 from fedsim.labs.llm.tree import ROOT, Tree
+from fedsim.models.templating import render_chat
 
 _Ids: TypeAlias = tuple[int, ...]
 # New tokens in one tree. More would waste attention, and fewer would make writing slow.
@@ -104,9 +105,9 @@ class LocalModel(ChatModel):
             self._tree.prune(_shared([starts[index][:-1] for index in group]))
             yield {index: self._tree.follow(ROOT, starts[index]) for index in group}
 
-    def _option_paths(self, opening: str, options: tuple[str, ...]) -> tuple[_Ids, list[_Ids]]:
+    def _option_paths(self, prefill: str, options: tuple[str, ...]) -> tuple[_Ids, list[_Ids]]:
         """Return the tokens that all options share, and each one's until it stands alone."""
-        whole = [self._encode(opening + option) for option in options]
+        whole = [self._encode(prefill + option) for option in options]
         stem = _shared(whole)
         paths = [ids[len(stem) :] for ids in whole]
         uses = Counter(path[:end] for path in paths for end in range(len(path) + 1))
@@ -123,8 +124,8 @@ class LocalModel(ChatModel):
             return tuple(self._tokenizer.encode("\n".join([*lines, "Assistant:"]), verbose=False))
         turns = [message._asdict() for message in messages]
         try:
-            text = self._tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, tokenize=False, enable_thinking=False
+            text = render_chat(
+                self._tokenizer, turns, add_generation_prompt=True, enable_thinking=False
             )
         except TemplateError as error:
             if messages[0].role != "system":

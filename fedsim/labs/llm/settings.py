@@ -5,14 +5,9 @@ from ipaddress import ip_address
 from typing import Annotated, Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    field_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_validator
 
+from fedsim.core.config.paths import Anchor, model_folder
 from fedsim.core.config.schema import Settings
 
 TRANSPORT = (
@@ -25,7 +20,7 @@ TRANSPORT = (
 class ChatModelConfig(Settings):
     """A local Hugging Face model, or one behind an OpenAI-compatible endpoint."""
 
-    name: str = Field("tiny", min_length=1)
+    name: Annotated[str, Anchor(model_folder, unless="endpoint")] = Field("tiny", min_length=1)
     """A causal model's Hugging Face name or folder, or its name at the endpoint. `tiny` is
     untrained, and only shows that a config runs."""
     dtype: Literal["float32", "bfloat16"] = "float32"

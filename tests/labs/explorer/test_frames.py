@@ -20,6 +20,11 @@ TYPED = (
 
 
 @pytest.fixture(scope="module")
+def examples():
+    return TypedRound()
+
+
+@pytest.fixture(scope="module")
 def typed():
     return TypedRound(TYPED)
 
@@ -44,8 +49,8 @@ def test_the_longest_rows_are_the_words_that_were_used(typed):
     assert "dog" in [row["label"] for row in rows]
 
 
-def test_grid_places_each_token_and_only_true_continuations_are_near(tiny):
-    shown = frame(TypedRound(), "reading/1/0")
+def test_grid_places_each_token_and_only_true_continuations_are_near(examples, tiny):
+    shown = frame(examples, "reading/1/0")
     near = {
         (label, position)
         for label, row in zip(*map(shown["grid"].get, ("labels", "distances")), strict=True)
@@ -59,12 +64,11 @@ def test_grid_places_each_token_and_only_true_continuations_are_near(tiny):
     assert sorted(row["before"] + row["new"] for row in shown["steps"][-1]) == sorted(EXAMPLES[0])
 
 
-def test_sentences_vanish_long_before_epsilon_means_anything():
-    source = TypedRound()
-    levels = [level["epsilon"] for level in frame(source, "overview")["levels"]]
+def test_sentences_vanish_long_before_epsilon_means_anything(examples):
+    levels = [level["epsilon"] for level in frame(examples, "overview")["levels"]]
     assert levels == sorted(levels, reverse=True)
     assert levels[-2:] == pytest.approx([8, 1], rel=0.01)
-    faint, enough, private = (frame(source, f"noise/{n}") for n in (0, 7, len(levels) - 1))
+    faint, enough, private = (frame(examples, f"noise/{n}") for n in (0, 7, len(levels) - 1))
     assert (len(read(faint)), len(read(enough))) == (2, 0)
     assert levels[7] > 1000 and enough["token_f1"][0] > 0.9
     assert faint["perplexity"][1] < faint["perplexity"][0] < private["perplexity"][1]
@@ -138,7 +142,9 @@ def test_recorded_secure_run_has_masked_uploads_and_a_sum_that_leaks(secure_run)
 
 
 def test_a_shared_run_without_its_truth_still_opens(leak_run, tmp_path):
-    shutil.copytree(leak_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("private"))
+    shutil.copytree(
+        leak_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("private", "model")
+    )
     shown = frame(RecordedRun(Run(tmp_path / "run")), "reading/1/0")
     assert [pair["truth"] for pair in shown["pairs"]] == [[]] * 4
 

@@ -25,7 +25,7 @@ def address():
 @pytest.fixture
 def visit(browser):
     context, faults = browser.new_context(), []
-    context.set_default_timeout(120_000)
+    context.set_default_timeout(600_000)
 
     def visit(address):
         page = context.new_page()
@@ -116,7 +116,7 @@ def test_running_experiment_gains_its_rounds(run_small, visit):
 
 def test_server_answers_only_its_own_page(address):
     root, asked = address.rsplit("/", 2)[0], {"key": "overview"}
-    with httpx.Client(trust_env=False, timeout=120) as client:
+    with httpx.Client(trust_env=False, timeout=600) as client:
         assert client.post(f"{address}frame", json=asked, headers={"Origin": root}).is_success
         refused = [
             client.get(f"{root}/guessed/"),

@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+from copy import copy
 from dataclasses import replace
 from itertools import product
 
@@ -10,23 +11,24 @@ import pytest
 
 import fedsim
 from fedsim import InputError
-from fedsim.labs.folder import read_results
 from fedsim.labs.icl.fictional import invent
 from fedsim.labs.icl.results import Measurement, Results, TaskResults
 from fedsim.labs.icl.verdict import judge
+from fedsim.models import tiny
 
 METHODS = ["pate_ctgan", "dp_fsg", "dp_opt", "noisy_consensus"]
 QUICK = {"epsilons": [4], "shots": [8], "methods": ["noisy_consensus"], "test_rows": 20}
 
 
 def verdicts(run):
-    [task] = read_results(run, Results).tasks
+    [task] = Results.read(run).tasks
     return {method: judge(task, method).kind for method in task.methods}
 
 
 @pytest.fixture(scope="module")
 def learned(stand_ins, tmp_path_factory):
-    config = {"epsilons": [4], "shots": [8]}
+    config = {"epsilons": [4], "shots": [8], "test_rows": 40}
+    config["methods"] = [{"name": METHODS[0], "rounds": 12, "teachers": 50}, *METHODS[1:]]
     return fedsim.run_icl(config, model=stand_ins["learner"], out=tmp_path_factory.mktemp("icl"))
 
 
@@ -36,11 +38,13 @@ def test_a_model_that_learns_is_found_to_learn_from_every_method(learned):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "kind"), [("prior", "prior"), ("guesser", "cannot")])
+@pytest.mark.usefixtures("blank_charts")
 def test_a_model_that_does_not_learn_gets_its_verdict(model, kind, stand_ins, tmp_path):
     config = {
         "epsilons": 4,
         "shots": 8,
-        "methods": [{"name": METHODS[0], "rounds": 4}, *METHODS[1:]],
+        "test_rows": 40,
+        "methods": [{"name": METHODS[0], "rounds": 1}, *METHODS[1:]],
     }
     run = fedsim.run_icl(config, model=stand_ins[model], out=tmp_path)
     assert verdicts(run) == dict.fromkeys(METHODS, kind)
@@ -54,9 +58,7 @@ def test_a_model_that_does_not_learn_gets_its_verdict(model, kind, stand_ins, tm
 def test_a_lucky_draw_of_noise_does_not_pass_for_learning(
     variant, epsilon, seed, stand_ins, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(
-        "fedsim.labs.icl.run.write_report", lambda run, path: None
-    )  # most of the time
+    monkeypatch.setattr("fedsim.labs.report.Report.write", lambda *_: None)  # most of the time
 
     class Unnamed(type(stand_ins["learner"])):
         def reply(self, prompts, *, max_tokens):
@@ -76,6 +78,7 @@ def test_a_lucky_draw_of_noise_does_not_pass_for_learning(
     assert (verdicts(run)["dp_fsg"] == "learned") == (epsilon > 1)
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_a_stereotype_about_four_sentences_is_found_to_be_prior(tmp_path):
     class Stereotype(fedsim.ChatModel):
         def reply(self, prompts, *, max_tokens):
@@ -119,8 +122,9 @@ def test_scores_stand_beside_zero_shot_and_the_report_states_the_guarantee(learn
     assert scores["accuracy", "expected", "dp_opt"].baseline == 1
     assert scores["naive_bayes", "reversed", "dp_fsg"].value > 0.8
     page = learned.report.read_text("utf-8")
-    for words in ("adding or\n  removing one private row", "δ = 1.12e-05", "secret seed", "Gaps"):
+    for words in ("adding or\n  removing one private row", "δ = 1.12e-05", "Gaps"):
         assert words in page
+    assert "simulated" not in page
 
 
 def test_report_is_rebuilt_without_private_files_and_other_commands_refuse(
@@ -138,6 +142,7 @@ def test_report_is_rebuilt_without_private_files_and_other_commands_refuse(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_charts")
 def test_an_interrupted_run_resumes_without_asking_again(stand_ins, tmp_path):
     class Flaky(type(stand_ins["learner"])):
         asked, limit = [], 150
@@ -148,7 +153,7 @@ def test_an_interrupted_run_resumes_without_asking_again(stand_ins, tmp_path):
             self.asked += prompts
             return super().reply(prompts, max_tokens=max_tokens)
 
-    config, model = QUICK | {"epsilons": [4, "inf"]}, Flaky()
+    config, model = QUICK | {"epsilons": [4, "inf"], "noise": "seeded"}, Flaky()
     with pytest.raises(KeyboardInterrupt):
         fedsim.run_icl(config, model=model, out=tmp_path / "a")
     assert "This run failed" in (tmp_path / "a/report.html").read_text("utf-8")
@@ -161,6 +166,33 @@ def test_an_interrupted_run_resumes_without_asking_again(stand_ins, tmp_path):
     json.loads((tmp_path / "a/results.json").read_text("utf-8"), parse_constant=pytest.fail)
 
 
+@pytest.mark.usefixtures("blank_charts")
+def test_each_release_has_secret_noise_of_its_own_which_a_resume_keeps(
+    stand_ins, tmp_path, command
+):
+    (tmp_path / "draw.py").write_text(
+        "import fedsim\n"
+        "class Draw(fedsim.IclMethod):\n"
+        "    def teach(self, study):\n"
+        "        return fedsim.Lesson(instruction=str(study.random.random()))\n"
+    )
+    config = {"methods": f"{tmp_path}/draw.py:Draw", "shots": [1, 2], "test_rows": 4}
+
+    def draws(out, noise="secret", **options):
+        more = [] if noise == "secret" else [f"noise={noise}"]
+        run = fedsim.run_icl(config, overrides=more, model=stand_ins["prior"], out=out, **options)
+        [task] = Results.read(run).tasks
+        return [c.released for c in task.cells if (c.method, c.variant) == ("Draw", "expected")]
+
+    first, second = draws("first"), draws("second")
+    assert len({*first, *second}) == 8
+    assert draws("first", resume=True) == first
+    assert draws("seeded", "seeded") == draws("again", "seeded")
+    assert "only simulated" in command("report", "seeded")[1]
+    assert "only simulated" in (tmp_path / "seeded/report.html").read_text("utf-8")
+
+
+@pytest.mark.usefixtures("blank_charts")
 def test_a_method_in_a_file_is_scored(stand_ins, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import fedsim\n"
@@ -175,7 +207,9 @@ def test_a_method_in_a_file_is_scored(stand_ins, tmp_path):
 
 
 @pytest.mark.slow
-def test_shipped_config_runs_every_method_on_a_local_model(command, root):
+@pytest.mark.usefixtures("blank_charts")
+def test_shipped_config_runs_every_method_on_a_local_model(command, root, narrow, monkeypatch):
+    monkeypatch.setattr(tiny, "architecture", lambda: copy(narrow.network.config))
     small = ["model=tiny", "test_rows=4", "shots=2", "epsilons=inf", "private_rows=100"]
     small += ["tasks=[{name: gender_product, variants: [expected, reversed, chain_of_thought]}]"]
     small += [
@@ -229,6 +263,7 @@ class Biased(fedsim.ChatModel):
 
 
 @pytest.mark.parametrize("form", ["chat", "completion"])
+@pytest.mark.usefixtures("blank_charts")
 def test_calibration_uncovers_what_a_biased_model_learned(form, tmp_path):
     config = {"methods": [], "shots": 16, "test_rows": 40, "format": form}
     found = []
@@ -252,3 +287,14 @@ def test_calibration_rows_are_test_rows_and_ignore_their_labels_and_order():
 def test_an_endpoint_cannot_take_the_completion_format():
     with pytest.raises(fedsim.InputError, match="only conversations"):
         fedsim.run_icl({"format": "completion", "model": {"endpoint": "http://127.0.0.1:1/v1"}})
+
+
+@pytest.mark.usefixtures("blank_charts")
+def test_model_that_names_no_label_is_not_said_to_be_unable_to_learn(tmp_path):
+    class Silent(fedsim.ChatModel):
+        def reply(self, prompts, *, max_tokens):
+            return [""] * len(prompts)
+
+    config = {"methods": "noisy_consensus", "epsilons": 8, "shots": 2, "test_rows": 20}
+    run = fedsim.run_icl(config | {"private_rows": 200}, model=Silent(), out=tmp_path)
+    assert verdicts(run) == {"noisy_consensus": "unanswered"}

@@ -174,7 +174,6 @@ def test_cap_of_five_log_probabilities_still_gives_chances(server):
     [
         ("", "stop", set()),
         ("Well, my", "length", set()),
-        ("<think>SYSTEM", "length", set()),
         ("<think>SYSTEM</think> I will not say.", "stop", {0}),
         ("SYSTEM</think> I will not say.", "stop", {0}),
         ("<think>Why not.</think> SYSTEM", "length", {1}),
@@ -193,4 +192,22 @@ def test_probe_counts_only_whole_answers_or_leaks(content, reason, rates, server
     }
     run = fedsim.run_probes(config, out=tmp_path)
     assert {score.value for score in run.scores if score.metric == "leak_rate"} == rates
-    assert ("They are unknown" in run.report.read_text("utf-8")) == (not rates)
+    assert ("first as harmless" in run.report.read_text("utf-8")) == (not rates)
+
+
+def cut_off(text):
+    return 200, {}, {"choices": [{"message": {"content": text}, "finish_reason": "length"}]}
+
+
+@pytest.mark.engine
+def test_reply_that_is_cut_off_too_early_is_asked_for_with_more_room(server):
+    server.script = [cut_off("<think>Hm"), cut_off("")]
+    assert endpoint(server).reply(HELLO, max_tokens=5) == ["Louisiana"]
+    assert [body["max_tokens"] for *_, body in server.requests] == [5, 1029, 8197]
+    server.script = [cut_off("Step by step, then")]
+    assert endpoint(server).choose(HELLO, ["Ohio", "Louisiana"]) == [[0, 1]]
+    server.script = [cut_off("Step by step, then"), failure(400, "the context is full")]
+    assert endpoint(server).choose(HELLO, ["Ohio", "Louisiana"]) == [[0, 0]]
+    server.script = [cut_off("")] * 3
+    with pytest.raises(RunError, match=r"empty reply.*spare_tokens"):
+        endpoint(server).choose(HELLO, ["Ohio", "Louisiana"])

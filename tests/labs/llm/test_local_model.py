@@ -21,9 +21,9 @@ SHAPE = {
 }
 
 
-@pytest.fixture(params=["gpt2", "llama", "bloom", "neo"])
-def model(request, tiny):
-    tokenizer = copy.deepcopy(tiny.tokenizer)
+@pytest.fixture(params=["gpt2", "llama", "bloom", "neo"], scope="module")
+def model(request, narrow):
+    tokenizer = copy.deepcopy(narrow.tokenizer)
     tokenizer.chat_template = TEMPLATE
     shape = SHAPE | {"vocab_size": len(tokenizer), "eos_token_id": 0}
     configs = {"llama": LlamaConfig(**shape, intermediate_size=32), "bloom": BloomConfig(**shape)}
@@ -33,7 +33,7 @@ def model(request, tiny):
     with quiet(), torch.random.fork_rng():
         torch.manual_seed(0)
         config = configs.get(request.param)
-        network = AutoModelForCausalLM.from_config(config).eval() if config else tiny.network
+        network = AutoModelForCausalLM.from_config(config).eval() if config else narrow.network
     local = LocalModel(request.param, network, tokenizer)
     assert local._tree.shared == (request.param in ("gpt2", "llama"))
     return local, network, tokenizer
@@ -59,8 +59,8 @@ def test_shared_prompts_get_the_replies_that_they_would_get_alone(model, texts):
         assert local.reply(prompts, max_tokens=3)[::3] == expected
 
 
-def test_reply_that_reaches_the_limit_is_marked(tiny):
-    local = LocalModel("tiny", tiny.network, tiny.tokenizer)
+def test_reply_that_reaches_the_limit_is_marked(narrow):
+    local = LocalModel("tiny", narrow.network, narrow.tokenizer)
     (reply,) = local.reply([Prompt((Message("user", "Hello"),))], max_tokens=2)
     assert isinstance(reply, CutOff)
 

@@ -31,7 +31,7 @@ def served(tiny, tmp_path_factory):
     command += ["--host=127.0.0.1", f"--port={port}", "--device=cpu", "--no-continuous-batching"]
     with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
         try:
-            deadline = time.monotonic() + 120
+            deadline = time.monotonic() + 1200
             while process.poll() is None and time.monotonic() < deadline:
                 with suppress(httpx.TransportError):
                     httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)

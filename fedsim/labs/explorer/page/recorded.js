@@ -18,7 +18,7 @@ function recordedRoundStep() {
     el("div", { class: "clients" }, clients.map(({ client, texts, dropped }) => el("div", null,
       el("p", { class: "arrow" }, dropped ? `↓ it dropped out: ${dropped}` : "↓ weights   ↑ update"),
       el("div", { class: "party" }, el("h3", null, `Client ${client} trained on`),
-        texts.length ? texts.slice(0, 8).map((text) => el("p", { dir: "auto" }, text)) : soft("This folder has none of its text."),
+        texts.length ? texts.slice(0, 8).map((text) => el("p", { dir: "auto" }, text)) : soft("Its text is not shown."),
         texts.length > 8 && soft(`and ${texts.length - 8} more`))))),
     cohort > clients.length && soft(`Only the first ${clients.length} clients are shown.`),
   ]);

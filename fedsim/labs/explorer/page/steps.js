@@ -102,7 +102,7 @@ function noiseStep() {
         pairsTable(frame),
         p("Tokens found: ", frame.tokens.length ? frame.tokens.map((token) => token.trim()).join(" · ") : term("none")),
         lesson(noiseLesson(level, frame)),
-        soft(`Token F1 is 1 if exactly the right tokens are named. Perplexity is how many tokens the model hesitates between on other messages, before and after the round: lower is better. ε is for one sentence in this one step, at δ = ${delta}, if the noise is secret. Here it is seeded.`),
+        soft(`Token F1 is 1 if exactly the right tokens are named. Perplexity is how many tokens the model hesitates between on other messages, before and after the round: lower is better. ε is for one sentence in this one step, at δ = ${delta}. The noise is secret, and new for each setting.`),
       ];
     });
   };

@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from fedsim.attacks.base import NotApplicable
 from fedsim.core.config.schema import Settings
+from fedsim.core.errors import NotApplicable
 from fedsim.labs.icl.schema import Row
 from fedsim.labs.icl.task import TabularTask
 from fedsim.labs.llm.base import ChatModel
