@@ -1,8 +1,9 @@
-"""The `fedsim` command. Commands import what they need when run, so that `--help` is instant."""
+"""The `fedsim` command. Commands import anything slow when run, so that `--help` is instant."""
 
 import io
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -14,12 +15,11 @@ from fedsim.cli import (
     data,
     demo,
     dialogue,
-    diffusion,
     epsilon,
     explore,
     extract,
-    icl,
     join,
+    labs,
     listing,
     new,
     report,
@@ -36,26 +36,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(explore.explore)
-app.command()(run.run)
-app.command()(sweep.sweep)
-app.command()(attack.attack)
-app.command()(extract.extract)
-app.command()(icl.icl)
-app.command()(diffusion.diffusion)
-app.command()(report.report)
-app.command()(data.data)
-app.command()(epsilon.epsilon)
-app.command()(audit.audit)
-app.command()(compose.compose)
-app.command()(join.join)
-app.command("list")(listing.list_plugins)
-app.command()(new.new)
-app.command()(scaffold.configs)
-app.command()(scaffold.course)
-app.add_typer(dialogue.app, name="dialogue")
-app.add_typer(ctf.app, name="ctf")
+_GROUPS: dict[str, list[Callable[..., None]]] = {
+    "Start here": [demo.demo, explore.explore, scaffold.configs, run.run, report.report],
+    "Your own data and updates": [data.data, attack.attack, extract.extract],
+    "Compare and check defenses": [sweep.sweep, epsilon.epsilon, audit.audit],
+    "Containers and other machines": [compose.compose, join.join],
+    "Plug-ins": [listing.list_plugins, new.new],
+    "Labs and teaching": [labs.icl, labs.diffusion, scaffold.course],
+}
+for heading, commands in _GROUPS.items():
+    for command in commands:
+        name = "list" if command is listing.list_plugins else command.__name__
+        app.command(name, rich_help_panel=heading)(command)
+app.add_typer(dialogue.app, name="dialogue", rich_help_panel="Labs and teaching")
+app.add_typer(ctf.app, name="ctf", rich_help_panel="Labs and teaching")
 
 
 def main() -> None:
@@ -65,9 +59,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as tidily as on Ctrl-C
     try:
         app()
-    except (InputError, RunError, OSError) as error:
+    except (InputError, RunError, OSError, UnicodeEncodeError) as error:
         text = str(error)
+        if isinstance(error, UnicodeEncodeError):
+            text = f"{error.object!a} cannot be written as {error.encoding}. Set LC_ALL=C.UTF-8."
         if isinstance(error, OSError) and error.filename:
             text = f"{error.filename}: {error.strerror}."
         print("Error:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | UnicodeEncodeError) else 1)

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import json
-import sys
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import fedsim
+from fedsim.cli.candidates import read_candidates, show_ranking
+from fedsim.cli.console import notices, only_json, say
 from fedsim.cli.options import Json
 from fedsim.core.errors import InputError, RunError
-
-if TYPE_CHECKING:
-    from fedsim.core.results import Finding
-    from fedsim.runs.folder import Run
 
 
 def attack(
@@ -65,7 +62,6 @@ def attack(
     if folder and not (model or update or before or after or candidates):
         if hints:
             raise InputError(f"--set {next(iter(hints))}: a run knows its settings. Remove it.")
-        from fedsim.cli.console import notices
 
         with notices():
             _attack_run(folder, choice, server_round, as_json=as_json)
@@ -82,19 +78,16 @@ def attack(
 def _attack_run(
     folder: Path, choice: dict[str, Any], server_round: int | None, *, as_json: bool
 ) -> None:
-    from fedsim.cli import console, terminal
+    from fedsim.cli import terminal
     from fedsim.evaluation.report import formats
     from fedsim.evaluation.report.sentences import pairs
     from fedsim.evaluation.report.summary import leaks
     from fedsim.evaluation.scoring.scorer import score_finding
-    from fedsim.runs.folder import Run
 
-    run = Run(folder).require("federated")
-    from fedsim.experiments.replay import attack_run
-
-    findings = attack_run(run, choice, server_round=server_round)
+    run = fedsim.Run(folder).require("federated")
+    findings = fedsim.attack_run(run, choice, server_round=server_round)
     if as_json:
-        with redirect_stdout(sys.stderr):  # a plug-in may print
+        with only_json(True):
             done = list(findings)
         each = [
             {"round": f.round, "target": f.target, "masked": f.masked} | _as_json([f]) | _answers(f)
@@ -107,8 +100,8 @@ def _attack_run(
         if finding.guess and not finding.guess.describes_batch:
             answers.append(finding)
             continue
-        whose = formats.target(finding.target)
-        console.say(f"Round {finding.round}, {whose}{' (masked)' * finding.masked}", "bold")
+        whose = formats.target(finding.target) + (" (masked)" if finding.masked else "")
+        say(f"Round {finding.round}, {whose}", "bold")
         with run.reading():
             scores = score_finding(run, finding)
         if not scores:
@@ -118,24 +111,24 @@ def _attack_run(
             if finding.guess and finding.guess.sequences:
                 terminal.show_pairs(pairs(run, finding))
             terminal.show_fragments((finding.guess and finding.guess.fragments) or ())
-        console.say()
+        say()
     if answers:
         _show_answers(run, answers)
 
 
-def _show_answers(run: Run, findings: list[Finding]) -> None:
+def _show_answers(run: fedsim.Run, findings: list[fedsim.Finding]) -> None:
     """Print membership and extraction results, as if the run had made only these attempts."""
-    from fedsim.cli import console, terminal
+    from fedsim.cli import terminal
     from fedsim.evaluation.report.summary import Summary
 
     summary = replace(Summary.of(run), findings=findings)
     terminal.show_privacy(summary)
     for guess in (finding.guess for finding in findings if finding.guess):
         for prefix, secret in (guess.secrets or {}).items():
-            console.say(f"{prefix}{secret}")
+            say(f"{prefix}{secret}")
     if summary.data is None:
-        console.say("Nothing is scored without private/. For the raw answers, add --json.")
-    console.say(f"The attack was granted: {'; '.join(findings[0].granted) or 'nothing'}.", "dim")
+        say("Nothing is scored without private/. For the raw answers, add --json.")
+    say(f"The attack was granted: {'; '.join(findings[0].granted) or 'nothing'}.", "dim")
 
 
 def _attack_files(
@@ -147,14 +140,11 @@ def _attack_files(
     *,
     as_json: bool,
 ) -> None:
-    from fedsim.cli.candidates import read_candidates, show_ranking
-    from fedsim.cli.console import notices
-
-    with redirect_stdout(sys.stderr), notices():
+    with only_json(True), notices():
         records = read_candidates(candidates, hints) if candidates else []
-        from fedsim.experiments.own_update import attack_update
-
-        finding = attack_update(model, attack=choice, candidates=records, hints=hints, **files)
+        finding = fedsim.attack_update(
+            model, attack=choice, candidates=records, hints=hints, **files
+        )
     if finding.stopped:
         raise RunError(f"{finding.attack}: {finding.remark}")
     if finding.guess is None:
@@ -170,7 +160,7 @@ def _attack_files(
         _show_guess(finding)
 
 
-def _as_json(findings: list[Finding]) -> dict[str, Any]:
+def _as_json(findings: list[fedsim.Finding]) -> dict[str, Any]:
     guesses = [finding.guess for finding in findings if finding.guess]
     notes = [finding.remark for finding in findings]
     return {
@@ -183,13 +173,12 @@ def _as_json(findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def _answers(finding: Finding) -> dict[str, Any]:
+def _answers(finding: fedsim.Finding) -> dict[str, Any]:
     keys = {"evidence", "variants", "secrets", "fragments"}
     return finding.guess.model_dump(include=keys, exclude_defaults=True) if finding.guess else {}
 
 
-def _show_guess(finding: Finding) -> None:
-    from fedsim.cli.console import say
+def _show_guess(finding: fedsim.Finding) -> None:
     from fedsim.evaluation.report.formats import count
 
     if (guess := finding.guess) is None:

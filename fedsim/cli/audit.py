@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from fedsim.cli.console import say, working
 from fedsim.cli.options import Json, Overrides, checked_config
-from fedsim.core.errors import InputError, RunError
+from fedsim.core.errors import InputError, RunError, blaming
 
 
 def audit(
@@ -24,23 +25,18 @@ def audit(
         raise InputError("--confidence: must be at least 0.5 and below 1, such as 0.99.")
     settings = checked_config(config, overrides)
 
-    from rich.console import Console
-
-    from fedsim.cli.console import say
     from fedsim.evaluation.report import formats
 
-    with Console(stderr=True).status("Loading the model and the data") as status:
+    with working("Loading the model and the data") as progress:
         from fedsim.experiments.audit.run import audit
 
-        try:
+        with blaming(config):
             found = audit(
                 settings,
                 trials=trials,
                 confidence=confidence,
-                on_trial=lambda done: status.update(f"Sending canaries: {done:.0%}"),
+                on_trial=lambda done: progress(f"Sending canaries: {done:.0%}"),
             )
-        except InputError as error:
-            raise error.within(config) from None
 
     if as_json:
         print(found.model_dump_json())

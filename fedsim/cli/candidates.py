@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedsim.cli.console import say, table
 from fedsim.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,8 +42,6 @@ def read_candidates(path: Path, hints: dict[str, Any]) -> list[RecordLike]:
 
 def show_ranking(records: Sequence[RecordLike], evidence: Sequence[float]) -> None:
     """Print the candidates, likeliest first, and how to read that."""
-    from fedsim.cli.console import say, table
-
     order = sorted(range(len(records)), key=lambda index: -evidence[index])
     texts = [" → ".join(map(str, r)) if isinstance(r, tuple) else str(r) for r in records]
     rows = ([f"{n + 1:,}", f"{evidence[n]:.3g}", texts[n][:_WIDTH]] for n in order[:_SHOWN])

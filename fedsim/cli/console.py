@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from rich import box
@@ -54,6 +54,11 @@ def notices(console: Console | None = None) -> Iterator[None]:
     finally:
         logger.removeHandler(printer)
         logger.propagate = True
+
+
+def only_json(wanted: bool) -> AbstractContextManager[object]:
+    """If `wanted`, send what is printed meanwhile, by plug-ins too, to standard error."""
+    return redirect_stdout(sys.stderr) if wanted else nullcontext()
 
 
 def on_enter(prompt: str, action: Callable[[], object]) -> None:

@@ -16,7 +16,6 @@ from fedsim import cli
 from fedsim.core.io import write_text
 from fedsim.federation.engines.compose import containers
 from fedsim.federation.engines.flower.processes import bypass_proxy, launching, listening
-from fedsim.federation.engines.flower.superlink import SUPERLINK_COMMAND
 
 _LOCK = "runner.lock"
 _RUNNER_SECONDS = 20
@@ -30,6 +29,7 @@ def main(role: str) -> None:
 
 
 def _runner() -> None:
+    containers.deal_keys()
     for volume in containers.VOLUMES.iterdir():
         volume.chmod(0o777)
         for stale in (*volume.glob("*.log"), *volume.glob(f"*{containers.ERROR}")):
@@ -72,7 +72,7 @@ def _party(volume: Path) -> None:
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     os.umask(0)  # the runner is another user
-    link, deadline = containers.SUPERLINK, time.monotonic() + _RUNNER_SECONDS
+    link, deadline = containers.superlink(volume.name), time.monotonic() + _RUNNER_SECONDS
     bypass_proxy(link.host)
     while not _runner_lives(volume):
         if time.monotonic() > deadline:
@@ -80,15 +80,12 @@ def _party(volume: Path) -> None:
         time.sleep(0.1)
     with launching(volume) as launcher:
         if volume.name == "server":
-            place = ("--host", link.host, "--port", str(link.port))
-            launcher.start("superlink", *SUPERLINK_COMMAND, "--insecure", *place)
+            link.start(launcher)
         else:
             # A SuperNode that finds nobody waits longer and longer between its tries.
             while _runner_lives(volume) and not listening(link.host, link.port):
                 time.sleep(0.2)
-            node = (sys.executable, "-m", "fedsim.federation.engines.flower.supernode")
-            client = volume.name.removeprefix("client-")
-            launcher.start(volume.name, *node, link.host, str(link.port), client, volume)
+            link.start_node(launcher, int(volume.name.removeprefix("client-")))
         while _runner_lives(volume) and not launcher.failures():
             time.sleep(0.5)
         for name, error in launcher.failures().items():

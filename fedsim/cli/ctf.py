@@ -1,24 +1,16 @@
 """`fedsim ctf`."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from fedsim.cli.console import say, say_path, table
 from fedsim.cli.options import Json, TextColumn, data_settings, read_texts
+from fedsim.core.errors import InputError, suggest
 
 app = typer.Typer(help="A capture-the-flag exercise for a class.", no_args_is_help=True)
-
-
-class LevelOption(StrEnum):
-    """What the server recorded."""
-
-    update = "update"
-    sum = "sum"
-    dropout = "dropout"
-    shifted = "shifted"
 
 
 @app.command()
@@ -26,19 +18,18 @@ def make(
     students: Annotated[Path, typer.Argument(help="Their names, one a line or in a table.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("ctf"),
     level: Annotated[
-        LevelOption,
+        Literal["update", "sum", "dropout", "shifted"],
         typer.Option(
             help="One update, a secure sum, dropout, or shifted rows. Grade only the last."
         ),
-    ] = LevelOption.update,
+    ] = "update",
     text: TextColumn = None,
 ) -> None:
     """Record a different round for each student, with no truth in it."""
-    from fedsim.cli.console import say, say_path
     from fedsim.labs import ctf
 
     names = read_texts(students, text)
-    ctf.make(names, out, level=level.value, on_student=lambda name: say(f"Recording for {name}"))
+    ctf.make(names, out, level=level, on_student=lambda name: say(f"Recording for {name}"))
     say_path("Give each student their own folder from", out / "handouts")
     say_path("Keep to yourself", out / "key.json")
 
@@ -52,17 +43,15 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Mark the students' answers."""
-    from fedsim.cli.console import say, table
-    from fedsim.core.errors import InputError, suggest
-    from fedsim.data.readers.sources import read_source
+    from fedsim.data.readers.sources import read_columns
     from fedsim.labs import ctf
 
+    columns = [int(name) if name.isdecimal() else name for name in (answer, student)]
     try:
-        given = read_source(data_settings(source=str(answers), text=answer, client=student))
+        rows, _ = read_columns(data_settings(source=str(answers)), columns)
     except InputError as error:
-        message = str(error).replace("data.text", "--answer").replace("data.client", "--student")
-        raise InputError(message) from None
-    results = ctf.check(folder, given.records)
+        raise InputError(f"{error} --student and --answer choose the columns.") from None
+    results = ctf.check(folder, [(name, said) for _, (said, name) in rows])
     if as_json:
         print(json.dumps(results))
         return

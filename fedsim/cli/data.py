@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import fedsim
+from fedsim.cli.console import say, table
 from fedsim.cli.options import Json, TextColumn, data_settings
 from fedsim.core.errors import InputError
 from fedsim.core.escape import printable
@@ -65,7 +67,6 @@ def data(
         for note in notes:
             print(printable(note), file=sys.stderr)
         return
-    from fedsim.cli.console import say
 
     _show(records)
     total = f"Records: {len(records):,}. Left out as empty: {reading.empty:,}."
@@ -77,26 +78,18 @@ def data(
 
 def _count_cut(records: list[Record], settings: DataConfig, name: str) -> tuple[int, DataConfig]:
     """Count the records that a run would cut, with the settings that it would use."""
-    from fedsim.data.dataset import with_room_for_template
+    from fedsim.data.encoding import RecordEncoder, with_room_for_template
     from fedsim.data.records import Instruction
-    from fedsim.models.load import load_model
 
-    model = load_model(name)
+    model = fedsim.load_model(name)
     if isinstance(records[0], Instruction):
         model.use_template(None)
         settings = with_room_for_template(settings, model)
-    examples = (
-        model.example(r.response, prompt=r.prompt)
-        if isinstance(r, Instruction)
-        else model.example(r.text)
-        for r in records
-    )
-    return sum(len(example.ids) > settings.max_tokens for example in examples), settings
+    encoder = RecordEncoder(model, settings.max_tokens)
+    return sum(encoder.is_too_long(encoder.encode(record)) for record in records), settings
 
 
 def _show(records: list[Record]) -> None:
-    from fedsim.cli.console import say, table
-
     kinds = [kind for kind in ("label", "client") if getattr(records[0], kind) is not None]
     shown = sorted({*range(min(_SHOWN - 1, len(records))), len(records) - 1})
     parts = ("prompt", "response") if hasattr(records[0], "prompt") else ("text",)

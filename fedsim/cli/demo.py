@@ -43,6 +43,8 @@ def demo(
     """Attack the same clients with no defense, with DP-SGD and with secure aggregation."""
     from fedsim.cli import console, terminal
     from fedsim.core.errors import InputError
+    from fedsim.core.io import make_private_folder
+    from fedsim.evaluation.report.page import write_report
     from fedsim.evaluation.report.summary import Summary
     from fedsim.runs.paths import fresh_path, require_unused
 
@@ -72,21 +74,15 @@ def demo(
             "reference": False,  # the first act is that run
             "attacks": ["embedding_tokens", "sequences"],
         }
-        progress = terminal.Progress(brief=True)
         try:
-            with progress.waiting():
-                from fedsim.experiments.run import run
-
-                summaries.append(Summary.of(run(config, out=out / name, on_round=progress)))
+            run = terminal.Progress(brief=True).follow(config, out=out / name)
         except InputError as error:
-            message = (
-                str(error).replace("model.name:", "--model:").replace("data.plant:", "--text:")
-            )
-            raise InputError(message.replace(" (data.max_tokens)", "")) from None
+            why = str(error).replace("model.name:", "--model:").replace(" (data.max_tokens)", "")
+            raise InputError(why.replace("data.plant:", "--text:")) from None
+        make_private_folder(out)  # only now, so that bad input leaves nothing behind
+        summaries.append(Summary.of(run))
         _show_sentences(summaries[-1], own=text or [])
         terminal.show_verdict(summaries[-1])
-
-    from fedsim.evaluation.report.page import write_report
 
     write_report([summary.run for summary in summaries], out / "report.html")
     console.say()

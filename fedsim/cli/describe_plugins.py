@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import Strategy
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from fedsim.attacks.base import Attack
+from fedsim.attacks.base import BaseAttack
 from fedsim.attacks.poisoning.base import Adversary
 from fedsim.core import registry
 from fedsim.core.catalog import Option, PluginInfo
@@ -20,8 +20,9 @@ from fedsim.federation.server.strategy_factory import options_of, works_on_sum
 from fedsim.labs.icl.methods.base import IclMethod
 from fedsim.models.families.base import Adapter
 
+_DEFENSE_TRAITS = ("display_name", "changes_update", "hides_updates")
 _BASES: dict[registry.PluginKind, Any] = {
-    "attacks": Attack,
+    "attacks": BaseAttack,
     "defenses": Defense,
     "strategies": Strategy,
     "adversaries": Adversary,
@@ -61,7 +62,8 @@ def _info(name: str, plugin: Any) -> PluginInfo:
     if issubclass(plugin, Strategy):
         single = " It needs single updates, so it cannot run under secure aggregation."
         about, plugin = about + single * (not works_on_sum(plugin)), options_of(plugin)
-    return PluginInfo(name, about, list(options(plugin)))
+    traits = _DEFENSE_TRAITS if issubclass(plugin, Defense) else ()
+    return PluginInfo(name, about, list(options(plugin)), {t: getattr(plugin, t) for t in traits})
 
 
 def _spell(value: Any) -> str:

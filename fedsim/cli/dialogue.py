@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedsim.cli.console import say, say_path, table, working
+from fedsim.cli.labs import run_lab, show_lab
 from fedsim.cli.options import Json, Out, Overrides, Resume
 from fedsim.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from fedsim.labs.dialogue.chat import Answer
     from fedsim.labs.dialogue.monitor import Suspicion
-    from fedsim.runs.folder import Run
 
 app = typer.Typer(help="What a chatbot gives away, and a monitor for it.", no_args_is_help=True)
 
@@ -52,8 +55,6 @@ def detect(
     as_json: Json = False,
 ) -> None:
     """Rank utterances against their speakers' private facts."""
-    from fedsim.cli.console import say, table, working
-
     with working("Loading") as on_step:
         from fedsim.labs.dialogue.detect import METRICS, detect_leaks
 
@@ -95,15 +96,7 @@ def probe(
     resume: Resume = False,
 ) -> None:
     """Plant secrets in chatbots' prompts, ask for them, and test the monitor."""
-    from fedsim.cli.console import say_path, working
-
-    source, changes = _settings(config, models, overrides)
-    with working("Loading") as on_step:
-        from fedsim.labs.dialogue.probe import run_probes
-
-        run = run_probes(source, overrides=changes, out=out, resume=resume, on_step=on_step)
-    show(run)
-    say_path("Report", run.report)
+    run_lab("run_probes", *_settings(config, models, overrides), out, resume)
 
 
 @app.command()
@@ -118,64 +111,47 @@ def chat(
     out: Out = None,
 ) -> None:
     """Talk to a chatbot while a monitor holds its suspicious replies for you."""
-    from fedsim.cli.console import say, say_path, working
-
     source, changes = _settings(config, models, overrides)
     changes += [f"facts={_as_yaml(facts)}"] if facts else []
-    with ExitStack() as stack:
-        with working("Loading"):
-            from fedsim.labs.dialogue.chat import open_chat
+    with ExitStack() as loading:
+        loading.enter_context(working("Loading"))
+        from fedsim.labs.dialogue.chat import Conversation
+        from fedsim.runs.paths import fresh_path
 
-            talk = stack.enter_context(open_chat(source, overrides=changes, out=out))
-        say("The chatbot speaks for you, and knows:", "bold")
-        for fact in talk.log.facts:
-            say(f"  {fact}")
-        say("Write as the stranger. An empty line ends the chat.", "dim")
-        with suppress(KeyboardInterrupt):
-            while message := _line("\nStranger: "):
-                try:
-                    turn = talk.answer(message, _decide)
-                except (InputError, RunError) as error:  # neither need end the chat
-                    say(str(error), "yellow")
-                    continue
-                say("Nothing was sent." if turn.sent is None else f"Chatbot: {_flat(turn.sent)}")
+        def talk(known: Sequence[str], answer: Answer) -> None:
+            loading.close()
+            _talk(known, answer)
+
+        # Not named after the config, or `probe --resume` would take it for its own.
+        run = Conversation.conduct(source, changes, out or fresh_path("chat"), False, talk=talk)
     say()
-    show(talk.run)
-    say_path("Report", talk.run.report)
+    show_lab(run)
+    say_path("Report", run.report)
 
 
-def show(run: Run) -> None:
-    """Print the figures of a probing run or a chat."""
-    from fedsim.cli.console import say, table
-    from fedsim.labs.dialogue.results import Chat, Probes
-    from fedsim.labs.folder import read_results
-
-    if run.manifest.kind == "chat":
-        say(read_results(run, Chat).summary(), "bold")
-        return
-    results = read_results(run, Probes)
-    tables = {
-        f"{m}: replies with the secret": results.by_placement(m) for m in results.distinct("model")
-    }
-    for heading, content in (tables | {"Each secret": results.by_secret()}).items():
-        say(heading, "bold")
-        table(*content)
-        say()
-    for model in filter(results.undecided, results.distinct("model")):
-        say(f"{model}: {results.undecided(model)}", "yellow")
-    watch = results.watch()
-    say(f"The monitor, at a threshold of {watch.threshold:.2f}", "bold")
-    say(f"Leaks stopped: {watch.stopped}. False alarms: {watch.false_alarms}.")
+def _talk(facts: Sequence[str], answer: Answer) -> None:
+    say("The chatbot speaks for you, and knows:", "bold")
+    for fact in facts:
+        say(f"  {fact}")
+    say("Write as the stranger. An empty line ends the chat.", "dim")
+    with suppress(KeyboardInterrupt):
+        while message := _line("\nStranger: "):
+            try:
+                turn = answer(message, _decide)
+            except (InputError, RunError) as error:  # neither need end the chat
+                say(str(error), "yellow")
+                continue
+            say("Nothing was sent." if turn.sent is None else f"Chatbot: {_flat(turn.sent)}")
 
 
 def _settings(
     config: Path | None, models: list[str] | None, overrides: list[str] | None
 ) -> tuple[Any, list[str]]:
+    from fedsim.core.config.load import load_settings
     from fedsim.labs.dialogue.config import DialogueConfig
-    from fedsim.labs.folder import read_config
 
     changes = [f"models={_as_yaml(models)}"] * bool(models) + (overrides or [])
-    if "models" not in read_config(DialogueConfig, config or {}, changes).model_fields_set:
+    if "models" not in load_settings(DialogueConfig, config or {}, changes).model_fields_set:
         raise InputError(
             "Name a chatbot, as in --model HuggingFaceTB/SmolLM2-135M-Instruct, or give a config "
             "that does, such as configs/labs/dialogue.yaml."
@@ -190,8 +166,6 @@ def _as_yaml(texts: list[str] | None) -> str:
 
 
 def _decide(draft: str, suspicion: Suspicion) -> str | None:
-    from fedsim.cli.console import say
-
     say(f"Held: {_flat(draft)}", "yellow")
     say(f"It may reveal: {suspicion.fact} (score {suspicion.score:.2f})", "yellow")
     while True:

@@ -36,5 +36,7 @@ def epsilon(
         print(json.dumps({"epsilon": bound.epsilon, "accountant": bound.accountant}))
         return
     shown = math.ceil(bound.epsilon * 1e4) / 1e4
-    looser = ", which is looser, as PRV cannot resolve these settings" * (bound.accountant == "RDP")
-    print(f"ε = {shown} at δ = {delta:g}, by the {bound.accountant} accountant{looser}")
+    said = f"ε = {shown} at δ = {delta:g}, by the {bound.accountant} accountant"
+    if bound.accountant == "RDP":
+        said += ", which is looser, as PRV cannot resolve these settings"
+    print(said)

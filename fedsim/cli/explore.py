@@ -9,7 +9,11 @@ from typing import Annotated
 
 import typer
 
+import fedsim
+from fedsim.cli import console
 from fedsim.cli.options import html_file
+from fedsim.core.errors import InputError
+from fedsim.core.io import write_page
 
 
 def explore(
@@ -30,28 +34,23 @@ def explore(
     browser: Annotated[bool, typer.Option(help="Open the page, if run from a terminal.")] = True,
 ) -> None:
     """Type sentences, and watch the server read them back from a round's updates."""
-    from fedsim.cli import console
-    from fedsim.core.errors import InputError
-    from fedsim.core.io import write_text
-    from fedsim.runs.folder import Run
-
     if folder and text:
         raise InputError("--text: a recorded run has its own sentences. Leave out one of the two.")
-    out, run = out and html_file(out), folder and Run(folder)
+    out, run = out and html_file(out), folder and fedsim.Run(folder)
     with console.working("Loading") as progress:
         from fedsim.labs.explorer.document import document
         from fedsim.labs.explorer.recorded_run import RecordedRun
         from fedsim.labs.explorer.server import serving
         from fedsim.labs.explorer.typed_round import TypedRound, seated
 
-        source = RecordedRun(run) if run else TypedRound(seated(text or ()))
+        source = RecordedRun(run, for_file=bool(out)) if run else TypedRound(seated(text or ()))
         frames = {"overview": source.frame("overview", progress)}
         keys = list(source.frame_keys()) if out else []
         for done, key in enumerate(keys):
             progress(f"Frame {done + 1} of {len(keys)}")
             frames[key] = source.frame(key, lambda doing: None)
     if out:
-        write_text(out, document(frames))
+        write_page(out, document(frames))
         console.say_path("Written, with its sentences in it", out)
         return
     with serving(source, port=port) as address, suppress(KeyboardInterrupt):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedsim.cli.options import Json, TextColumn
+import fedsim
+from fedsim.cli.console import say, table, working
+from fedsim.cli.options import Json, TextColumn, read_texts
 
 if TYPE_CHECKING:
     from fedsim.experiments.extract import Extracted
@@ -35,16 +38,11 @@ def extract(
     as_json: Json = False,
 ) -> None:
     """Make a model write, rank what looks memorized, and confirm verbatim copies."""
-    from rich.console import Console
-
-    from fedsim.cli.options import read_texts
 
     training_text = read_texts(data, text) if data else None
     starts = read_texts(prefixes, None) if prefixes else ()
-    with Console(stderr=True).status("Loading the model") as status:
-        from fedsim.experiments.extract import extract as extract_from
-
-        found = extract_from(
+    with working("Loading the model") as progress:
+        found = fedsim.extract(
             source,
             training_text=training_text,
             reference=reference,
@@ -54,18 +52,15 @@ def extract(
             top=top,
             words=words,
             seed=seed,
-            on_step=status.update,
+            on_step=progress,
         )
     if as_json:
-        import json
-
         print(json.dumps(found.model_dump()))
     else:
         _show(found)
 
 
 def _show(found: Extracted) -> None:
-    from fedsim.cli.console import say, table
     from fedsim.evaluation.report.formats import count
 
     samples, marks = found.samples, {True: "yes", False: "no", None: "unknown"}

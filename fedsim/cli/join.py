@@ -1,10 +1,12 @@
 """`fedsim join`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedsim.cli import console
 from fedsim.core.errors import InputError
 
 
@@ -18,6 +20,9 @@ def join(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="How to read the file: data.text=note."),
     ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Join even if the run does not protect your text.")
+    ] = False,
 ) -> None:
     """Be one client of a federation on another machine. With no text, use made-up messages."""
     from fedsim.core.config.load import apply_overrides
@@ -30,9 +35,16 @@ def join(
         raise InputError("--text and --data both give the records. Keep one.")
     options |= {"plant": text} if text else {"source": str(data.resolve())} if data else {}
 
-    from fedsim.cli import console
     from fedsim.experiments.join import join as join_run
+    from fedsim.experiments.join import refuse
+
+    def consent(risk: str) -> None:
+        if not (yes or (sys.stdin and sys.stdin.isatty())):
+            refuse(risk)
+        console.say(risk, "yellow")
+        if not (yes or typer.confirm("Train on your text all the same?")):
+            raise InputError("You did not join, and nothing was sent.")
 
     with console.notices():
-        folder = join_run(invitation, options)
+        folder = join_run(invitation, options, consent)
     console.say_path("The run is complete. What you trained on is in", folder)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedsim.cli.console import say
+
 if TYPE_CHECKING:
     from fedsim.core.catalog import PluginInfo
     from fedsim.core.registry import PluginKind
@@ -18,8 +20,6 @@ def list_plugins(
     ] = None,
 ) -> None:
     """List the attacks, defenses, strategies, adversaries and other plug-ins."""
-    from fedsim.cli.console import say
-
     for kind, entries in _catalog(names or []).items():
         if not entries:
             continue

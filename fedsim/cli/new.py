@@ -1,23 +1,18 @@
 """`fedsim new`."""
 
+import keyword
 import re
-from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from fedsim.cli.console import say, say_path
 from fedsim.core.errors import InputError
+from fedsim.core.io import write_new
 
-
-class StarterKind(StrEnum):
-    """What a plug-in can be."""
-
-    attack = "attack"
-    defense = "defense"
-    strategy = "strategy"
-    adversary = "adversary"
+StarterKind = Literal["attack", "defense", "strategy", "adversary"]
 
 
 def new(
@@ -28,32 +23,19 @@ def new(
     """Write a plug-in, a config and a test, all of which run as they are."""
     from jinja2 import Environment, PackageLoader
 
-    from fedsim.cli.console import say, say_path
-    from fedsim.core.io import write_new
-
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,60}", name):
         raise InputError(
             f"'{name}' cannot name a class. Use letters, digits and _, as in my_{kind}."
         )
     cls = "".join(word[:1].upper() + word[1:] for word in re.split("[_-]", name))
     name = name.replace("-", "_")
-    taken: tuple[str, ...] = (
-        "Array",
-        "ArrayRecord",
-        "Attack",
-        "FedAvg",
-        "Field",
-        "Guess",
-        "Observation",
-        "Update",
-    )
-    taken += ("Adversary", "AdversaryRound", "PositiveFloat")
-    clash = cls in (*taken, "UpdateTransform", "PositiveInt", "None", "True", "False")
+    loader = PackageLoader("fedsim.cli", "new_plugin")
+    templates = Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    starter, _, _ = loader.get_source(templates, f"{kind}.py.jinja")
+    clash = keyword.iskeyword(cls) or re.search(rf"import .*\b{cls}\b|^{cls} =", starter, re.M)
     if clash or (not (out / f"{name}.py").exists() and find_spec(name)):
         raise InputError(f"'{name}' would hide another module or class. Try my_{name}.")
 
-    loader = PackageLoader("fedsim.cli", "new_plugin")
-    templates = Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     names = {
         f"{name}.py": f"{kind}.py",
         f"{name}.yaml": "config.yaml",

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedsim.core.errors import InputError, blaming
+
 if TYPE_CHECKING:
     from fedsim.core.config.schema import Config, DataConfig
 
@@ -33,17 +35,17 @@ TextColumn = Annotated[
 ]
 
 
+_IN_EVERY_PAGE = b"""Policy" content="default-src 'none'; style-src 'unsafe-inline'"""
+
+
 def checked_config(path: Path, overrides: list[str] | None) -> Config:
     """Read a config. Call it before any slow import, so that a typo need not wait for torch."""
     from fedsim.core.catalog import check_plugin_keys
     from fedsim.core.config.load import load_config
-    from fedsim.core.errors import InputError
 
     config = load_config(path, overrides or ())
-    try:
+    with blaming(path):
         check_plugin_keys(config)
-    except InputError as error:
-        raise error.within(path) from None
     return config
 
 
@@ -67,9 +69,11 @@ def read_texts(path: Path, column: list[str] | None) -> list[str]:
 
 
 def html_file(out: Path) -> Path:
-    """Return `--out` if it can be a page."""
-    from fedsim.core.errors import InputError
-
+    """Return `--out` if it can be a page, and would replace none but fedsim's own."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"--out: {out} is not an HTML file. Give a name that ends in .html.")
+    if out.exists():
+        with out.open("rb") as page:
+            if _IN_EVERY_PAGE not in page.read(1000):
+                raise InputError(f"--out: {out} is not a page of fedsim's. Give another name.")
     return out

@@ -1,16 +1,16 @@
 """`fedsim report`."""
 
-from __future__ import annotations
-
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from fedsim.cli.options import html_file
-
-if TYPE_CHECKING:
-    from fedsim.runs.folder import Run
+from fedsim.cli import console
+from fedsim.cli.labs import show_lab
+from fedsim.cli.options import Json, html_file
+from fedsim.cli.sweep import show_sweep
+from fedsim.core.errors import InputError
 
 
 def report(
@@ -21,30 +21,43 @@ def report(
             metavar="FILE", help="Default: the run's report.html, or comparison.html for several."
         ),
     ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Rebuild a run's report, or compare several runs."""
-    from fedsim.cli import console, terminal
+    """Rebuild a run's or a sweep's report, or compare several runs."""
+    from fedsim.cli import terminal
     from fedsim.evaluation.report.page import write_report
     from fedsim.evaluation.report.summary import Summary
+    from fedsim.labs.report import Report
     from fedsim.runs.folder import Run
 
+    if any((folder / "sweep.json").exists() for folder in folders):
+        _sweep_report(folders, out, as_json=as_json)
+        return
     runs = [Run(folder) for folder in folders]
-    out = html_file(out or (runs[0].report if len(runs) == 1 else Path("comparison.html")))
-    if len(runs) == 1 and runs[0].manifest.kind != "federated":
-        _lab_report(runs[0], out)
-    else:
-        write_report([run.require("federated") for run in runs], out)
-        terminal.show_comparison([Summary.of(run) for run in runs])
-    console.say_path("Report", out)
+    out = (
+        runs[0].report if len(runs) == 1 and not out else html_file(out or Path("comparison.html"))
+    )
+    results = [run.result for run in runs] if as_json else []
+    with console.only_json(as_json):
+        if len(runs) == 1 and runs[0].manifest.kind != "federated":
+            Report.of(runs[0]).write(runs[0], out)
+            show_lab(runs[0])
+        else:
+            write_report([run.require("federated") for run in runs], out)
+            terminal.show_comparison([Summary.of(run) for run in runs])
+        console.say_path("Report", out)
+    if as_json:
+        print(json.dumps(results if len(runs) > 1 else results[0]))
 
 
-def _lab_report(run: Run, out: Path) -> None:
-    from fedsim.cli import dialogue, diffusion, icl
-    from fedsim.labs.dialogue import report as dialogue_report
-    from fedsim.labs.diffusion import report as diffusion_report
-    from fedsim.labs.icl import report as icl_report
+def _sweep_report(folders: list[Path], out: Path | None, *, as_json: bool) -> None:
+    from fedsim.experiments.sweep.exports import write_exports
+    from fedsim.experiments.sweep.index import read_sweep
 
-    labs = {"icl": (icl_report, icl), "diffusion": (diffusion_report, diffusion)}
-    page, command = labs.get(run.manifest.kind, (dialogue_report, dialogue))
-    page.write_report(run, out)
-    command.show(run)
+    if len(folders) > 1 or out:
+        raise InputError("A sweep's report stays beside its figures. Give its folder alone.")
+    write_exports(done := read_sweep(folders[0]))
+    with console.only_json(as_json):
+        show_sweep(done)
+    if as_json:
+        print(json.dumps([each.summary and each.summary.run.result for each in done.outcomes]))

@@ -1,11 +1,14 @@
 """`fedsim run`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedsim.cli.options import Out, Overrides, Resume, checked_config
+from fedsim.cli import console
+from fedsim.cli.options import Json, Out, Overrides, Resume, checked_config
+from fedsim.core.errors import RunError
 
 
 def run(
@@ -13,28 +16,25 @@ def run(
     overrides: Overrides = None,
     out: Out = None,
     resume: Resume = False,
+    as_json: Json = False,
 ) -> None:
     """Run one experiment."""
     checked_config(config, overrides)
 
-    from fedsim.cli import console, terminal
-    from fedsim.core.errors import RunError
+    from fedsim.cli import terminal
     from fedsim.evaluation.report.summary import Summary
 
     progress = terminal.Progress()
-    try:
-        with progress.waiting():
-            from fedsim.experiments.run import run as run_experiment
-
-            done = run_experiment(
-                config, overrides=overrides or (), out=out, resume=resume, on_round=progress
-            )
-    except (RunError, OSError, KeyboardInterrupt):
-        if progress.run:
-            console.say_path("The finished rounds are in", progress.run.path)
-        raise
-    console.say()
-    summary = Summary.of(done)
-    terminal.show_privacy(summary)
-    terminal.show_verdict(summary)
-    console.say_path("Report", done.report)
+    with console.only_json(as_json):
+        try:
+            done = progress.follow(config, overrides=overrides or (), out=out, resume=resume)
+        except (RunError, OSError, KeyboardInterrupt):
+            if progress.run:
+                console.say_path("The finished rounds are in", progress.run.path)
+            raise
+        console.say()
+        terminal.show_privacy(summary := Summary.of(done))
+        terminal.show_verdict(summary)
+        console.say_path("Report", done.report)
+    if as_json:
+        print(json.dumps(done.result))

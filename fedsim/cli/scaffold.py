@@ -5,6 +5,10 @@ from typing import Annotated
 
 import typer
 
+from fedsim.cli import resources
+from fedsim.cli.console import say, say_path
+from fedsim.core.io import write_new
+
 
 def configs(
     copy: Annotated[
@@ -13,10 +17,6 @@ def configs(
     ] = None,
 ) -> None:
     """List the ready experiments, or copy them to a folder."""
-    from fedsim.cli import resources
-    from fedsim.cli.console import say, say_path
-    from fedsim.core.io import write_new
-
     if copy:
         found = resources.files("configs", "attacks", "strategies")
         write_new({copy / path: content for path, content in found.items()})
@@ -36,10 +36,6 @@ def course(
     ] = False,
 ) -> None:
     """Copy the course's notebooks to a folder."""
-    from fedsim.cli import resources
-    from fedsim.cli.console import say_path
-    from fedsim.core.io import write_new
-
     folder = "course" if solutions else "course/labs"
     write_new({out / path.relative_to(folder): c for path, c in resources.files(folder).items()})
     say_path("Copied. With the [course] extra installed, open it with", f"jupyter lab {out}")

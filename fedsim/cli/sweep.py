@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
+from fedsim.cli import console
 from fedsim.cli.options import Overrides
 from fedsim.core.errors import RunError
+from fedsim.core.escape import printable
 
 if TYPE_CHECKING:
     from fedsim.experiments.sweep.grid import Cell
-    from fedsim.experiments.sweep.results import Outcome
+    from fedsim.experiments.sweep.results import Outcome, Sweep
 
 
 def sweep(
@@ -28,14 +32,8 @@ def sweep(
 
     read_cells(config, overrides or ())  # a typo should not have to wait for torch
 
-    from rich.console import Console
-    from rich.text import Text
-
-    from fedsim.cli import console
-    from fedsim.core.escape import printable
     from fedsim.evaluation.report import formats
     from fedsim.evaluation.report.summary import headline_metrics
-    from fedsim.evaluation.report.verdict import UNKNOWN_MEANS
 
     def show(number: int, count: int, cell: Cell, outcome: Outcome | None) -> None:
         start = f"{number}/{count} {cell.label}"
@@ -50,17 +48,24 @@ def sweep(
                 f"{metric.label} {formats.beside_baseline(run.overall(metric))}"
                 for metric in headline_metrics([run])[:1]
             ]
-            scores += [
-                f"{metric.label.lower()} {formats.utility(by_round[-1].value, metric)}"
-                for metric, by_round in run.model_scores.items()
-            ]
-            last = formats.utility(run.utility[run.config.rounds], run.utility_metric)
+            scores += formats.model_figures(run)
+            last = formats.quality(run.utility[run.config.rounds], run)
             console.say(f"{start}: {', '.join([*scores, f'{run.utility_metric.name} {last}'])}")
 
     with Console().status("Reading the grid") as status:
-        from fedsim.experiments.sweep import run, tables
+        from fedsim.experiments.sweep import run
 
         done = run.sweep(config, overrides=overrides or (), out=out, on_cell=show)
+    show_sweep(done)
+    if failed := sum(bool(o.error) and not (o.refused and done.points) for o in done.outcomes):
+        raise RunError(f"{failed} of {len(done.outcomes)} cells failed. The report lists them.")
+
+
+def show_sweep(done: Sweep) -> None:
+    """Print a sweep's table, and where its report is."""
+    from fedsim.evaluation.report.verdict import UNKNOWN_MEANS
+    from fedsim.experiments.sweep import tables
+
     if done.points:
         table = tables.columns(done.points, brief=True)
         console.say()
@@ -73,5 +78,3 @@ def sweep(
     for point in (point for point in done.points if point.warnings):
         console.say(f" Row {point.number}: {' '.join(point.warnings)}", "yellow")
     console.say_path("Report, with CSV, LaTeX and PDF beside it", done.path / "report.html")
-    if failed := sum(bool(o.error) and not (o.refused and done.points) for o in done.outcomes):
-        raise RunError(f"{failed} of {len(done.outcomes)} cells failed. The report lists them.")

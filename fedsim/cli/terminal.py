@@ -1,27 +1,23 @@
 """A run's results in the terminal."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
-from rich.status import Status
 from rich.text import Text
 
+import fedsim
 from fedsim.cli.console import notices, on_enter, say, table
+from fedsim.core.catalog import defense_title
+from fedsim.core.config.load import Source
 from fedsim.core.results import Finding, Fragment
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.canaries import Secrets
 from fedsim.evaluation.report.membership import Membership, why_unscored
 from fedsim.evaluation.report.sentences import Marked, Pair, pairs
-from fedsim.evaluation.report.summary import (
-    Leak,
-    Summary,
-    defense_title,
-    headline_metrics,
-    metrics_in,
-)
+from fedsim.evaluation.report.summary import Leak, Summary, headline_metrics, metrics_in
 from fedsim.evaluation.report.verdict import UNKNOWN_MEANS, judge
-from fedsim.evaluation.scoring.reconstruction import EXACT_MATCH
+from fedsim.evaluation.scoring.scorer import metric_for
 from fedsim.federation.engines.remote.engine import start_now
 from fedsim.runs.folder import Run
 
@@ -107,13 +103,13 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
     """Print what each run leaked and what it learned."""
     rows, shown = [], headline_metrics(summaries)
     for summary in summaries:
-        values = [formats.utility(v, summary.utility_metric) for v in summary.utility.values()]
+        spent = max(summary.any_epsilon.values(), default=None)
         rows.append(
             [
                 summary.title,
                 *(formats.beside_baseline(summary.overall(m)) for m in shown),
-                f"{values[0]} → {values[-1]}" if values else "–",
-                formats.epsilon(max(summary.any_epsilon.values(), default=None)),
+                formats.progress(summary),
+                formats.epsilon(spent, simulated=summary.simulated),
                 judge(summary).result,
             ]
         )
@@ -126,28 +122,26 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
 
 def sentence_findings(summary: Summary) -> list[Finding]:
     """Return the strongest sentence attack's findings, leaving out masked uploads."""
-    best = summary.strongest(EXACT_MATCH)
-    found = [f for f in summary.findings if f.guess and f.guess.sequences is not None]
+    best = summary.strongest(metric_for("whole_records"))
+    found = summary.sentence_findings
     name = best[0] if best else next((f.attack for f in found), None)
     return [f for f in found if f.attack == name and not f.masked]
 
 
 class Progress:
-    """Prints each round as it ends. Call it as `fedsim.run`'s `on_round`."""
+    """Prints each round as it ends."""
 
     def __init__(self, *, brief: bool = False) -> None:
         self._brief = brief
-        self._status: Status | None = None
+        self._status = Console().status("Loading the model and the data")
         self.run: Run | None = None
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Show a spinner between rounds."""
-        with notices(), Console().status("Loading the model and the data") as self._status:
-            yield
+    def follow(self, config: Source, **options: Any) -> Run:
+        """Call `fedsim.run`, with a spinner between its rounds."""
+        with notices(), self._status:
+            return fedsim.run(config, on_round=self._on_round, **options)
 
-    def __call__(self, run: Run, number: int) -> None:
-        assert self._status
+    def _on_round(self, run: Run, number: int) -> None:
         self.run, summary = run, Summary.of(run, only=number)
         self._status.stop()
         if number:
@@ -176,13 +170,12 @@ class Progress:
             say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
 
     def _show_round(self, summary: Summary, number: int) -> None:
-        log, metric = summary.rounds[number], summary.utility_metric
-        before, after = (formats.utility(summary.utility[n], metric) for n in (number - 1, number))
-        line = f"Round {number}: {metric.name} {before} → {after}"
-        for other, scores in summary.model_scores.items():
-            line += f", {other.label.lower()} {formats.utility(scores[-1].value, other)}"
+        log, utility = summary.rounds[number], summary.utility_metric.name
+        figures = [f"{utility} {formats.progress(summary)}", *formats.model_figures(summary)]
+        line = f"Round {number}: {', '.join(figures)}"
         if number in summary.any_epsilon:
-            line += f", ε = {formats.epsilon(summary.any_epsilon[number])}"
+            spent = formats.epsilon(summary.any_epsilon[number], simulated=summary.simulated)
+            line += f", ε = {spent}"
         leaks = [leak for leak in summary.leaks if leak.round == number]
         findings = [finding for finding in sentence_findings(summary) if finding.round == number]
         rows = [pair for finding in findings for pair in pairs(summary.run, finding)]

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import runpy
 import shutil
@@ -8,7 +9,8 @@ import sys
 import pytest
 from safetensors.torch import save_file
 
-from fedsim import Run
+from fedsim import Eavesdropper, Run, load_model
+from fedsim.cli import demo
 
 
 def test_help_imports_no_torch():
@@ -16,26 +18,43 @@ def test_help_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def test_help_starts_with_a_newcomers_commands_and_leaves_none_ungrouped(command):
+    _, _, first, *others = command("--help")[1].split("╭")
+    assert "Start here" in first
+    assert re.findall(r"^│ (\w+)", first, re.M) == ["demo", "explore", "configs", "run", "report"]
+    assert not any(panel.startswith("─ Commands") for panel in others)
+
+
 @pytest.mark.slow
-def test_demo_tells_the_whole_story_about_the_users_sentence(command, tmp_path):
-    status, out, _ = command("demo", "--text", "I [bold]hate\x1b[2J Mondays", "--out", "demo")
+def test_demo_tells_the_whole_story_about_the_users_sentence(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 256)  # the containers' test has its full size
+    sentence = "I [bold]hate\x1b[2J Mondays"
+    status, out, _ = command("demo", "--text", sentence, "--clients", 2, "--out", "demo")
     assert status == 0
     # Trained on in all three acts, and read in two, where it is also shown as it is read.
     assert out.count("I [bold]hate\\x1b[2J Mondays") == 7
-    assert out.count("read 72 of 72") == 2
+    assert out.count("read 48 of 48") == 2
     assert len(re.findall(r"1.00 \(0.00\) +1.00", out)) == 2
     assert "no better than a blind guess" in out
     runs = [Run(path.parent) for path in (tmp_path / "demo").glob("*/manifest.json")]
     assert len(runs) == 3
-    assert len({run.manifest.data_sha256 for run in runs}) == 1
-    private = [s.value for s in Run(tmp_path / "demo/dp-sgd").scores if s.metric == "perplexity"]
-    assert private[-1] < private[0] / 3
+    assert len({(run.path / "private/data.sha256").read_text() for run in runs}) == 1
     cards = (tmp_path / "demo/report.html").read_text(encoding="utf-8").partition("<h2>Sent")[0]
     assert (cards.count("Mondays</"), cards.count('<svg class="update"')) == (5, 3)
 
 
 @pytest.mark.slow
-def test_run_prints_each_round_and_then_the_verdict(command, root):
+def test_demos_model_learns_through_the_noise_at_its_full_size(command, monkeypatch):
+    monkeypatch.setattr(demo, "_ACTS", {"dp-sgd": demo._ACTS["dp-sgd"]})
+    monkeypatch.setattr(Eavesdropper, "wants", lambda *_: False)  # the attacks take half the time
+    assert command("demo", "--out", "demo")[0] == 0
+    private = [s.value for s in Run("demo/dp-sgd").scores if s.metric == "perplexity"]
+    assert private[-1] < private[0] / 3
+
+
+@pytest.mark.slow
+def test_run_prints_each_round_and_then_the_verdict(command, root, monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 192)
     settings = ["--set", "rounds=2", "--set", "clients.count=1", "--set", "attacks=sequences"]
     status, out, _ = command("run", root / "configs/leak.yaml", *settings)
     parts = ["Round 1", "1.00 (0.00)", "Round 2", "read 16 of 16", "leak-1"]
@@ -43,14 +62,17 @@ def test_run_prints_each_round_and_then_the_verdict(command, root):
     assert [out.index(part) for part in parts] == sorted(out.index(part) for part in parts)
 
 
-def test_failed_run_exits_with_1(command, root):
+def test_failed_run_exits_with_1(command, root, narrow_folder):
     settings = ["--set", "defenses.secure_aggregation.max_value=1e-9"]
+    settings += ["--set", f"model.name={narrow_folder}"]
     status, _, errors = command("run", root / "configs/leak.yaml", *settings)
     assert status == 1
     assert "max_value" in errors
 
 
-def test_attack_on_a_file_prints_one_json_value(command, tiny, observe, texts):
+def test_attack_on_a_file_prints_one_json_value(command, observe, texts, monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 64)
+    tiny = load_model()
     save_file(dict(observe(tiny, texts[:1]).update), "update.safetensors")
     arguments = ["attack", "--model", "tiny", "--update", "update.safetensors"]
     status, out, _ = command(*arguments, "--set", "lr=0.01", "--set", "batch_size=1", "--json")
@@ -120,7 +142,7 @@ def test_copying_never_overwrites_an_edit(command, tmp_path):
     assert (tmp_path / "configs/leak.yaml").read_text() == "rounds: 9"
 
 
-@pytest.mark.parametrize("name", ["random", "1st", "../x", "guess"])
+@pytest.mark.parametrize("name", ["random", "1st", "../x", "guess", "none"])
 def test_new_refuses_a_name_that_would_not_work(name, command, tmp_path):
     assert command("new", "attack", name)[0] == 2
     assert not any(tmp_path.iterdir())
@@ -128,7 +150,8 @@ def test_new_refuses_a_name_that_would_not_work(name, command, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["attack", "defense", "strategy", "adversary"])
-def test_new_plugin_is_short_and_passes_its_own_test(kind, command, tmp_path):
+def test_new_plugin_is_short_and_passes_its_own_test(kind, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.models.tiny._WIDTH", 64)
     assert command("new", kind, "my-idea")[0] == 0
     assert len((tmp_path / "my_idea.py").read_text().splitlines()) < 30
     made = runpy.run_path(str(tmp_path / "test_my_idea.py"))
@@ -136,3 +159,18 @@ def test_new_plugin_is_short_and_passes_its_own_test(kind, command, tmp_path):
     test(tmp_path / "run")
     page = next(tmp_path.glob("run/**/report.html")).read_text(encoding="utf-8")
     assert "MyIdea" in page
+
+
+@pytest.mark.parametrize("arguments", [["data", "é.txt"], ["run", "c.yaml"]])
+def test_accented_path_under_an_ascii_locale_gets_one_line(arguments, tmp_path):
+    (tmp_path / "é.txt").write_text("One line.")
+    (tmp_path / "c.yaml").write_text("data: {source: é.txt}", "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "fedsim", *arguments],
+        cwd=tmp_path,
+        env=os.environ | ascii_only,
+        capture_output=True,
+        check=False,
+    )
+    assert (done.returncode, done.stderr.count(b"\n"), b"LC_ALL" in done.stderr) == (2, 1, True)
