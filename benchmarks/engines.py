@@ -10,8 +10,11 @@ DEFENSES = ([], ["dp_sgd"], ["secure_aggregation"], ["dp_sgd", "secure_aggregati
 
 
 def play(engine: str, defenses: list[str]) -> tuple[object, float]:
-    config = {"rounds": 2, "engine": engine, "defenses": defenses, "clients": {"count": 4}}
+    config = {"rounds": 2, "engine": engine, "clients": {"count": 4}}
     config["clients"]["fraction"] = 0.75
+    config["defenses"] = {
+        name: {"noise": "seeded"} if name == "dp_sgd" else {} for name in defenses
+    }
     start = time.perf_counter()
     with TemporaryDirectory() as out:
         run = fedsim.run(config | {"attacks": ["embedding_tokens", "sequences"]}, out=out)

@@ -17,7 +17,8 @@ RESUMED = {
     "strategy": {"name": "fedadam", "eta": 1e-3},
     "model": {"dropout": 0.1},
     "data": {"max_records": 120},
-    "defenses": {"dp_sgd": {"noise_multiplier": 1}, "secure_aggregation": {}},
+    # Seeded, so that a killed run can be compared with a whole one.
+    "defenses": {"dp_sgd": {"noise_multiplier": 1, "noise": "seeded"}, "secure_aggregation": {}},
     "attacks": ["embedding_tokens"],
 }
 

@@ -1,4 +1,7 @@
-"""Reconstruction in hard settings. Name the rows to run, or none for all."""
+"""Reconstruction in hard settings. Name the rows to run, or none for all.
+
+To check a change to a search, run `--quick` before and after it.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -159,6 +162,23 @@ ROWS = {
     "wikitext-256": Row("wikitext", 256, batches=3),
     "classifier-64": Row("wikitext", 64, model=CLASSIFIER, batches=3),
 }
+QUICK: dict[str, dict[str, Any]] = {
+    "smollm2": {},
+    "bert-4": {},
+    "bert-dropout-8": {"size": 4},
+    "lora": {},
+    "wikitext-128": {"size": 48},
+    "dropout": {"size": 8},
+    "two-epochs": {"size": 8},
+    "adamw-1-reviews": {"size": 8},
+    "lora-32": {"size": 8},
+    "lora-32-adamw-reviews": {"size": 8},
+    "lora-8": {"size": 4, "attack": {"name": "pursuit", "passes": 2}},
+    "lora-ten-steps": {"size": 12, "attack": {"name": "pursuit", "passes": 1}},
+    "lora-no-family": {"size": 2, "attack": {"name": "pursuit", "passes": 2}},
+    "lora-32-dp": {"size": 4},
+}
+"""One row of each regime, and what makes it small."""
 
 
 def fragment_figures(
@@ -242,13 +262,17 @@ def main() -> None:
     parser = common.arguments(__doc__, fixed_settings=True)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--verbose", action="store_true", help="print each batch")
+    parser.add_argument("--quick", action="store_true", help="one small batch of each regime")
     args = parser.parse_intermixed_args()
     torch.set_num_threads(1)  # or time spent waiting for other threads would count
     headers = "Row|Batches|Exact|ROUGE-1|ROUGE-L|Token F1|Verified (wrongly)|CPU s (client steps)"
     headers += "|Fragments: phrases read; pairs right for confidence"
     print("|", headers.replace("|", " | "), "|\n" + "|---" * 9 + "|")
-    for name in args.rows or ROWS:
-        print(f"| `{name}` |", " | ".join(measure(ROWS[name], args)), "|", flush=True)
+    for name in args.rows or (QUICK if args.quick else ROWS):
+        row = ROWS[name]
+        if args.quick:
+            row = replace(row, batches=1, **QUICK.get(name, {}))
+        print(f"| `{name}` |", " | ".join(measure(row, args)), "|", flush=True)
 
 
 if __name__ == "__main__":

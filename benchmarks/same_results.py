@@ -14,7 +14,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent.parent
 NEEDS_OTHER_MACHINES = {"classroom"}
-SETTINGS = {"both_defenses": ["--set=defenses.dp_sgd.noise=seeded"]}  # or no two runs are alike
+SEEDED = ["--set=defenses.dp_sgd.noise=seeded"]  # or no two runs are alike
+SETTINGS = dict.fromkeys(("both_defenses", "dp_sgd", "private_learning"), SEEDED)
 
 
 def results(checkout: Path, name: str, out: Path) -> tuple[str, list[str]]:

@@ -15,8 +15,8 @@ import common
 import torch
 
 from fedsim import Observation, load_model
-from fedsim.attacks.inversion.fields.attack import TemplateFields
-from fedsim.attacks.inversion.pursuit.attack import Pursuit
+from fedsim.attacks.inversion.sparse.fields.attack import TemplateFields
+from fedsim.attacks.inversion.sparse.pursuit.attack import Pursuit
 from fedsim.attacks.runner import attempt
 from fedsim.core.results import Sentence
 from fedsim.core.synthetic_text import WORDS
