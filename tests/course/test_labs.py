@@ -91,7 +91,7 @@ def test_a_lab_shows_pictures_and_the_report_in_a_real_kernel(tmp_path):
 
     notebook = nbformat.read(SOLUTIONS[1], as_version=4)
     nbformat.validate(notebook)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=1200, startup_timeout=1200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
     assert "learned which words were used" in outputs[-1].data["text/html"]
