@@ -13,7 +13,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_source: false, heading_level: 2}
+          options: {show_root_heading: true, inherited_members: true, show_source: false, heading_level: 2}
 nav:
   - index.md
   - Tutorial:
@@ -54,6 +54,5 @@ nav:
       - api.md
       - run-folder.md
       - benchmarks.md
-      - reproductions.md
       - glossary.md
       - bibliography.md

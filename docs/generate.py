@@ -34,7 +34,9 @@ def table(rows: list[Option], heading: str) -> Iterator[str]:
 
 def config_page() -> Iterator[str]:
     yield from ("# Config reference", "", _MADE, "")
-    yield from ("[Configuration](configuration.md) explains the file, and `--set`.", "")
+    yield "[Configuration](configuration.md) explains the file, and `--set`. The default shown for"
+    yield "`clients.lr` is that of the default model and optimizer:"
+    yield from ("[others get their own](configuration.md#the-learning-rate).", "")
     yield from table(list(options(Config)), "Key")
     labs = {
         "fedsim icl": [*options(IclConfig), *options(TaskConfig, "tasks[].")],
