@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import re
@@ -8,17 +9,22 @@ from pathlib import Path
 
 # Before torch loads. On so small a model, a second thread only doubles the CPU time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.disable()  # until the tests are collected
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GPT2LMHeadModel
 
 import fedsim
 from fedsim.cli import main
 from fedsim.data.messages import generate_messages
-from fedsim.models.load import clone
+from fedsim.defenses.dp import noise
+from fedsim.models.load import clone, quiet
+from fedsim.models.tiny import architecture, initialize, tokenizer
+from fedsim.runs import private_files
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -33,9 +39,24 @@ SMALL = {
     "eavesdrop": {"keep": "none"},
 }
 
+# Secret noise differs from one use to the next, and yet a test gets the same on every try.
+ENTROPY = random.Random(0)
+noise.new_secret = private_files.new_secret = lambda: ENTROPY.randbytes(32)
+
 
 def pytest_addoption(parser):
     parser.addoption("--fail-skipped", action="store_true", help="count a skipped test as failed")
+
+
+def pytest_collection_finish():
+    """What has been imported stays to the end, so the garbage collector need not look at it."""
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    ENTROPY.seed(item.path.name)  # for shared fixtures, whichever test is the first to want one
 
 
 @pytest.hookimpl(wrapper=True)
@@ -62,8 +83,9 @@ def no_network(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(request):
     """So that no test depends on chance, or on which tests ran before it."""
+    ENTROPY.seed(request.node.nodeid)
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
@@ -78,6 +100,29 @@ def root():
 def tiny():
     """Shared, so a test must not change it."""
     return fedsim.load_model()
+
+
+@pytest.fixture(scope="session")
+def narrow_folder(tmp_path_factory):
+    """`tiny` at a sixteenth of its width, which only attacks need. Give it as `model.name`."""
+    folder, config = tmp_path_factory.mktemp("narrow"), architecture()
+    config.update({"n_embd": 32, "n_inner": 64, "n_head": 2})
+    with quiet(), torch.random.fork_rng(devices=[]):
+        initialize(GPT2LMHeadModel(config)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def narrow(narrow_folder):
+    """Shared, so a test must not change it."""
+    return fedsim.load_model(str(narrow_folder))
+
+
+@pytest.fixture(scope="session")
+def on_narrow(narrow_folder):
+    """The override for a run whose attacks need not succeed, or that is not `run_small`'s."""
+    return f"model.name={narrow_folder}"
 
 
 @pytest.fixture(scope="session")
@@ -110,14 +155,29 @@ def observe():
 
 
 @pytest.fixture(scope="session")
-def run_small(tmp_path_factory):
-    """Run a quick experiment with some overrides."""
+def run_small(tmp_path_factory, narrow_folder):
+    """Run a quick experiment with some overrides.
+
+    Unless they name a model, it trains `tiny` if an attack runs, and the narrow model if none does.
+    """
 
     def run_small(*overrides, **options):
         options.setdefault("out", tmp_path_factory.mktemp("run"))
-        return fedsim.run(SMALL, overrides=overrides, **options)
+        model = "tiny" if fedsim.load_config(SMALL, overrides).attacks else str(narrow_folder)
+        return fedsim.run(SMALL | {"model": {"name": model}}, overrides=overrides, **options)
 
     return run_small
+
+
+@pytest.fixture(scope="session")
+def flowertune():
+    """FlowerTune's recipe, as overrides."""
+    return (
+        "data.source=instructions",
+        "model.lora={rank: 4, dropout: 0.075}",
+        "clients={optimizer: adamw, lr: 0.01, max_grad_norm: 1, schedule: cosine, local_steps: 2}",
+        "clients.batch_size=4",
+    )
 
 
 @pytest.fixture(scope="session")
