@@ -53,7 +53,7 @@ app.add_typer(ctf.app, name="ctf", rich_help_panel="Labs and teaching")
 
 
 def main() -> None:
-    """Run a command. The status is 0 if done, 1 if a run failed, and 2 for bad input."""
+    """Run a command. The status is 1 if a run failed, 2 for bad input, and 3 from a gate."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy code page has no ε
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as tidily as on Ctrl-C

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli import console
+from fedsim.cli.gate import Gate, MaxEpsilon, MinQuality, Require
 from fedsim.cli.labs import show_lab
 from fedsim.cli.options import Json, html_file
 from fedsim.cli.sweep import show_sweep
@@ -22,8 +23,13 @@ def report(
         ),
     ] = None,
     as_json: Json = False,
+    require: Require = None,
+    max_epsilon: MaxEpsilon = None,
+    min_quality: MinQuality = None,
 ) -> None:
     """Rebuild a run's or a sweep's report, or compare several runs."""
+    gate = Gate(require, max_epsilon, min_quality)
+
     from fedsim.cli import terminal
     from fedsim.evaluation.report.page import write_report
     from fedsim.evaluation.report.summary import Summary
@@ -31,9 +37,11 @@ def report(
     from fedsim.runs.folder import Run
 
     if any((folder / "sweep.json").exists() for folder in folders):
+        if gate:
+            raise InputError("A gate is for runs, not for a sweep. Give the folders of its cells.")
         _sweep_report(folders, out, as_json=as_json)
         return
-    runs = [Run(folder) for folder in folders]
+    runs = [Run(folder).require("federated") if gate else Run(folder) for folder in folders]
     out = (
         runs[0].report if len(runs) == 1 and not out else html_file(out or Path("comparison.html"))
     )
@@ -48,6 +56,7 @@ def report(
         console.say_path("Report", out)
     if as_json:
         print(json.dumps(results if len(runs) > 1 else results[0]))
+    gate.enforce(runs)
 
 
 def _sweep_report(folders: list[Path], out: Path | None, *, as_json: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli import console
+from fedsim.cli.gate import Gate, MaxEpsilon, MinQuality, Require
 from fedsim.cli.options import Json, Out, Overrides, Resume, checked_config
 from fedsim.core.errors import RunError
 
@@ -17,8 +18,12 @@ def run(
     out: Out = None,
     resume: Resume = False,
     as_json: Json = False,
+    require: Require = None,
+    max_epsilon: MaxEpsilon = None,
+    min_quality: MinQuality = None,
 ) -> None:
     """Run one experiment."""
+    gate = Gate(require, max_epsilon, min_quality)
     checked_config(config, overrides)
 
     from fedsim.cli import terminal
@@ -38,3 +43,4 @@ def run(
         console.say_path("Report", done.report)
     if as_json:
         print(json.dumps(done.result))
+    gate.enforce([done])

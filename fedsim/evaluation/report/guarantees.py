@@ -46,8 +46,9 @@ def make_claim(
         "epsilon_simulated": protection.seeded,
         **dict.fromkeys(of_run, True),
         "epsilon_not_reported": epsilon is None or delta is None,
-        "epsilon_too_large": (epsilon or 0) > LARGEST_EPSILON,
         "delta_too_large": (delta or 0) > LARGEST_DELTA,
         "server_trusted": not protection.against_server,
+        # Last, so that it hides no other flaw from a gate that allows this ε.
+        "epsilon_too_large": (epsilon or 0) > LARGEST_EPSILON,
     }
     return Claim(epsilon, delta, protection, next((flaw for flaw in flaws if flaws[flaw]), None))

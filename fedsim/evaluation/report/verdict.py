@@ -21,7 +21,7 @@ _ENDINGS = {"out_of_time": "ran out of time", "not_covered": "does not cover thi
 _TRY_MEMBERSHIP = (
     "A membership test needs far less signal: run again with --set attacks=membership_update."
 )
-_FLAWS: dict[Flaw, str] = {
+FLAWS: dict[Flaw, str] = {
     "epsilon_simulated": "It is only simulated: whoever tries the seed can subtract the noise.",
     "adversary_has_records": "It does not hold, as an adversary is given the clients' records.",
     "epsilon_not_reported": "Every client keeps and prints its own ε and δ.",
@@ -120,7 +120,7 @@ def claim_in_words(claim: Claim) -> str:
     if assumptions:
         level += f", if {' and '.join(assumptions)}"
     if claim.flaw:
-        return f"The noise is sized for each {unit} to have {level}. {_FLAWS[claim.flaw]}"
+        return f"The noise is sized for each {unit} to have {level}. {FLAWS[claim.flaw]}"
     return f"Each {unit} is protected at {level}."
 
 
