@@ -2,8 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 from uuid import uuid4
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -32,16 +33,25 @@ def quiet_flower() -> Iterator[None]:
 class LocalGrid(PlainGrid):
     """Runs any Flower ClientApp in this process, for a strategy's `start`.
 
-    Each client finds its number in `context.node_config["partition-id"]`.
+    As in Flower's simulation, a client's `node_config` has its `partition-id` and
+    `num-partitions`. Each gets a copy of `run_config`.
     """
 
-    def __init__(self, app: ClientApp, *, clients: int) -> None:
+    def __init__(
+        self, app: ClientApp, *, clients: int, run_config: Mapping[str, Any] | None = None
+    ) -> None:
         TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = _RUN_ID, 1, _SERVER_NODE
         self._app = app
         self._run = FlowerRun.create_empty(_RUN_ID)
         self._replies: dict[str, Message] = {}
         self._contexts = {
-            node: Context(_RUN_ID, node, {"partition-id": client}, RecordDict(), {})
+            node: Context(
+                _RUN_ID,
+                node,
+                {"partition-id": client, "num-partitions": clients},
+                RecordDict(),
+                dict(run_config or {}),
+            )
             for client, node in enumerate(range(_FIRST_NODE, _FIRST_NODE + clients))
         }
 

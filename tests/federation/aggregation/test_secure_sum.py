@@ -114,9 +114,8 @@ def test_settings_that_would_mislead_are_refused():
 def test_eavesdropper_reads_the_sum_and_not_the_masked_uploads(tiny, root, tmp_path):
     tiny.save(tmp_path)
     example = runpy.run_path(str(root / "examples/eavesdrop_on_fedavg.py"))
-    grid = LocalGrid(lambda m, c: SECURE.mod(m, c, example["client"]), clients=2)
-    for context in grid._contexts.values():
-        context.run_config["model"] = str(tmp_path)
+    app, settings = lambda m, c: SECURE.mod(m, c, example["client"]), {"model": str(tmp_path)}
+    grid = LocalGrid(app, clients=2, run_config=settings)
     spy = Eavesdropper(FedAvg(fraction_evaluate=0), model=tiny)
     spy.start(SECURE.wrap(grid, spy), ArrayRecord(tiny.network.state_dict()), 1)
     read = {f.target: {s.text for s in f.guess.sequences} for f in spy.findings}

@@ -56,3 +56,14 @@ def test_polling_ends_at_the_time_out_and_skips_nodes_that_left(grid):
     queries = [Message(RecordDict(), node, "query") for node in (100, 101, 999)]
     replies = PollingGrid(grid).send_and_receive(queries, timeout=0.1)
     assert [reply.metadata.src_node_id for reply in replies] == [100]
+
+
+def test_local_clients_know_their_partition_and_have_their_own_run_config():
+    seen = []
+
+    def app(message, context):
+        seen.append((context.node_config, context.run_config.pop("lr")))
+
+    grid = LocalGrid(app, clients=2, run_config={"lr": 0.5})
+    grid.push_messages(Message(RecordDict(), node, "query") for node in grid.get_node_ids())
+    assert seen == [({"partition-id": n, "num-partitions": 2}, 0.5) for n in range(2)]
