@@ -14,6 +14,7 @@ from torch import nn
 
 from fedsim.core.config.schema import LoraConfig
 from fedsim.core.errors import InputError, describe
+from fedsim.models.untrusted import without_kernels
 
 SETTINGS_KEY = "fedsim_lora"
 """In a network's Hugging Face config, so that its architecture can be rebuilt from that."""
@@ -47,7 +48,7 @@ def add_lora(network: Any, settings: Any) -> None:
         options, noted = copy.deepcopy(settings), {"rank": settings.r}
         # Such modules are trained in place here, and not as copies beside their originals.
         options.modules_to_save = None
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_kernels():  # peft imports bitsandbytes if it is there
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it corrects for GPT-2
         try:
             import_peft().inject_adapter_in_model(options, network)

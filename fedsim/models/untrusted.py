@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 from unittest.mock import patch
@@ -29,13 +30,21 @@ _Rank = Annotated[int, Field(gt=0, le=16_384)]
 def fetching_only(name: str | Path) -> Iterator[None]:
     """Allow the download of a model that is named, or of an adapter's base, but of no kernel."""
     complete = Path(name).is_dir() and not Path(name, ADAPTER_CONFIG).is_file()
-    # A family that can do without its kernel takes this error to mean that there is none.
+    offline = patch.object(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or complete)
+    with without_kernels(), offline:
+        yield
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """Refuse code from the hub, which transformers fetches, and so does importing bitsandbytes."""
+    # A library that can do without its kernel takes this error to mean that there is none.
     refusal = FileNotFoundError("it needs code from the hub, which fedsim does not run")
-    kernels = "transformers.integrations.hub_kernels.get_kernel_hub"
-    with (
-        patch(kernels, side_effect=refusal, create=True),
-        patch.object(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or complete),
-    ):
+    fetchers = ["transformers.integrations.hub_kernels.get_kernel_hub"]
+    fetchers += ["kernels.get_kernel"] if find_spec("kernels") else []
+    with ExitStack() as patches:
+        for name in fetchers:
+            patches.enter_context(patch(name, side_effect=refusal, create=True))
         yield
 
 

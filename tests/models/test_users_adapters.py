@@ -262,3 +262,13 @@ def test_four_bit_base_beyond_the_span_check_is_told_from_guessed_sentences(
 
     attack_update(base, attack=Knows(), after=tmp_path)
     assert "quantize=nf4." in caplog.text
+
+
+def test_adding_lora_lets_no_library_fetch_a_kernel(monkeypatch):
+    """peft imports bitsandbytes if that is installed, which asks the hub for code."""
+    import kernels
+    import peft
+
+    monkeypatch.setattr(peft, "inject_adapter_in_model", lambda *_: kernels.get_kernel("a/b"))
+    with pytest.raises(InputError, match="code from the hub"):
+        load_model(lora={})
