@@ -1,5 +1,7 @@
 """What the clients really had. No attack ever gets it."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from pydantic import Field
@@ -44,3 +46,14 @@ class Canary(Frozen):
     def text(self) -> str:
         """The whole record."""
         return f"{self.prefix}{self.secret}."
+
+
+def digest(ids: _Ids) -> str:
+    """Return a short key for a record."""
+    return hashlib.blake2b(repr(ids).encode(), digest_size=8).hexdigest()
+
+
+def number_people(records: Iterable[tuple[_Ids, str | None]]) -> dict[str, int]:
+    """Return a number for the person of each record that has one, by the record's `digest`."""
+    numbers: dict[str, int] = {}
+    return {digest(ids): numbers.setdefault(name, len(numbers)) for ids, name in records if name}

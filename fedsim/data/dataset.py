@@ -2,13 +2,13 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
-from fedsim.core.ground_truth import Canary, Candidate
+from fedsim.core.ground_truth import Canary, Candidate, number_people
 from fedsim.core.seeds import derive_seed
 from fedsim.data import partition
 from fedsim.data.canaries import canary_examples, make_canaries
@@ -49,7 +49,8 @@ class Dataset:
         canaries: The secrets, planted or not.
         empty: Rows of the source that had no text.
         notes: What its reader decided for the user.
-        secrets: Under a template, the secrets in the records, the canaries and `data.plant`.
+        secrets: Those in the records, and under a template the canaries' and `data.plant`.
+        people: Each record's person, as `number_people` gives them.
     """
 
     shards: tuple[Shard, ...]
@@ -63,6 +64,7 @@ class Dataset:
     empty: int = 0
     notes: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    people: dict[str, int] = field(default_factory=dict)
 
 
 def load_records(config: Config) -> SourceContents:
@@ -77,7 +79,7 @@ def load_records(config: Config) -> SourceContents:
     if data.source == "messages":
         if data.instructs:
             raise InputError("data.source: messages has no prompts. Use instructions, or a file.")
-        for key in ("text", "label", "client"):
+        for key in ("text", "label", "client", "secret", "person"):
             if getattr(data, key) is not None:
                 raise InputError(f"data.{key}: messages has no columns to name. Remove the key.")
         return SourceContents(generate_messages(data.max_records or 600, seed=seed))
@@ -179,20 +181,23 @@ def partition_records(
         )
         for index, member in draw.members.items()
     )
-    secrets = [r.secret for r in records if isinstance(r, Instruction)]
-    secrets += [*data.plant, *(canary.secret.strip() for canary in canaries)]
+    secrets = [record.secret for record in records]
+    if model.template:  # where a planted sentence is only a part of its record
+        secrets += [*data.plant, *(canary.secret.strip() for canary in canaries)]
+    about = [(r.secret, r.person) for r in records if r.secret or r.person]
     return Dataset(
         shards=tuple(shards),
         held_out=tuple(examples[index] for index in held_out),
         too_short=len(encoded) - len(usable) - crowded,
         cut=cut,
-        sha256=hashlib.sha256(repr((records, data.plant)).encode()).hexdigest(),
+        sha256=hashlib.sha256(repr((records, data.plant, *about)).encode()).hexdigest(),
         candidates=tuple(candidates),
         duplicates=draw.duplicates,
         canaries=canaries,
         empty=reading.empty,
         notes=(*_cutting_notes(encoder, usable, crowded), *reading.notes),
-        secrets=tuple(sorted(set(filter(None, secrets)))) if model.template else (),
+        secrets=tuple(sorted(set(filter(None, secrets)))),
+        people=number_people((e.ids, r.person) for (r, _), e in zip(usable, examples, strict=True)),
     )
 
 

@@ -1,21 +1,22 @@
 """One private text, as read or generated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Record:
-    """A text with its optional label and owner."""
+    """A text with its optional label, its client, a secret in it, and whom it is about."""
 
     text: str
     label: str | None = None
     client: str | None = None
+    secret: str = field(default="", repr=False)
+    person: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Instruction(Record):
-    """A prompt and its response, which `text` joins, and any secret that they hold."""
+    """A prompt and its response, which `text` joins."""
 
     prompt: str
     response: str
-    secret: str = ""

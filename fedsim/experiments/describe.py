@@ -36,6 +36,7 @@ def describe(plan: Plan, run: Run) -> None:
         template=model.template,
         template_tokens=model.example("", prompt="").ids,
         secrets=dataset.secrets,
+        people=dataset.people,
         planted=tuple(model.example(text).ids for text in plan.config.data.plant),
         adversaries=tuple(
             Malicious(name=short_name(choice.name), clients=each.clients, knows=each.knows)

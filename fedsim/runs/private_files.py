@@ -38,7 +38,8 @@ class DataSummary(Frozen):
         notes: What its reader decided for the user.
         template: Under instruction tuning, the text around each prompt and response.
         template_tokens: The tokens that every record has: the template's, or a start and an end.
-        secrets: Under a template, the secrets that records hold.
+        secrets: The secrets that records hold.
+        people: If it is known, a number for each record's person, by the record's `digest`.
         adversaries: Who is malicious.
         planted: The tokens of each sentence of `data.plant`.
     """
@@ -56,6 +57,7 @@ class DataSummary(Frozen):
     template: Template | None = None
     template_tokens: tuple[int, ...] = ()
     secrets: tuple[str, ...] = ()
+    people: dict[str, int] = {}
     adversaries: tuple[Malicious, ...] = ()
     planted: tuple[tuple[int, ...], ...] = ()
 

@@ -137,7 +137,9 @@ class DataConfig(Settings):
     loss: Loss | None = None
     """The tokens that are predicted: `response` or `all`. Unset: the response, if there is one."""
     secret: Column | None = None
-    """A column with a secret that the prompt or response holds, which is scored apart."""
+    """A column with a secret that the record holds, such as a case number. It is scored apart."""
+    person: Column | None = None
+    """The column that says whom a record is about. The assessment then counts people."""
     label: str | PositiveInt | None = None
     """The label column, for classification and `dirichlet`."""
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
@@ -244,8 +246,6 @@ class DataConfig(Settings):
             raise ValueError("'text' and 'response' both choose the text; remove one")
         if self.instructs and self.split not in (None, "file"):
             raise ValueError("'split' would part a response from its prompt; remove it")
-        if self.secret is not None and not self.instructs:
-            raise ValueError("'secret' needs 'prompt' and 'response'; set those")
         return self
 
     @model_validator(mode="after")

@@ -16,6 +16,7 @@ MOST_ROWS = 10_000_000
 MOST_CHARACTERS = 10_000_000
 TOO_MANY_ROWS = f"has more than {MOST_ROWS:,} rows, which is the limit. Give a part."
 TOO_LARGE = "holds more than 1 GiB, which is the limit. Give a part of it."
+_ONE_CELL = ("label", "client", "secret", "person")
 
 
 class SourceRow(NamedTuple):
@@ -32,6 +33,7 @@ class SourceRow(NamedTuple):
     more: Sequence[str] = ()
     prompt: str | None = None
     secret: str = ""
+    person: str | None = None
 
 
 @dataclass
@@ -115,9 +117,7 @@ class Request:
             self.notes.append(f"The text is {shown}. data.text chooses another column.")
 
     def _templates(self) -> dict[str, ColumnTemplate]:
-        given = {
-            key: getattr(self.settings, key) for key in ("prompt", "label", "client", "secret")
-        }
+        given = {key: getattr(self.settings, key) for key in ("prompt", *_ONE_CELL)}
         given = {"text": getattr(self.settings, self.text_key)} | given
         templates = {
             key: ColumnTemplate.of(value) if key in ("text", "prompt") else ColumnTemplate((value,))
@@ -163,12 +163,11 @@ class RowLayout:
             prompt = one_text(before)
         if prompt is not None or (len(texts) > 1 and self.settings.split != "message"):
             parts = [one_text(parts)]
-        label, client, secret = (
-            one_text(found[key][0]) if key in found else None
-            for key in ("label", "client", "secret")
+        label, client, secret, person = (
+            one_text(found[key][0]) if key in found else None for key in _ONE_CELL
         )
         more = [" ".join(parts) for parts in found.get("more", ())]
-        return SourceRow(place, parts, label, client, more, prompt, secret or "")
+        return SourceRow(place, parts, label, client, more, prompt, secret or "", person)
 
 
 def _unless_in(turns: Sequence[str], parts: Sequence[str]) -> Sequence[str]:

@@ -79,6 +79,6 @@ def _follow(value: Any, path: Sequence[str]) -> Any:
 
 
 def _parts(key: str, value: Any) -> list[str]:
-    if key in ("label", "client") and isinstance(value, list | dict):
+    if key in ("label", "client", "person") and isinstance(value, list | dict):
         raise InputError(f"the {key} is not one value. Set data.{key} to another column.")
     return list(texts(value))

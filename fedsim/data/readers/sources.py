@@ -86,8 +86,10 @@ class SourceContents:
                 whole
             ):
                 problem = "the text holds half a character. Remove it"
-            elif "" in (row.label, row.client):
-                problem = f"the {'label' if row.label == '' else 'client'} is empty. Fill it in"
+            elif "" in (cells := (row.label, row.client, row.person)):
+                problem = (
+                    f"the {('label', 'client', 'person')[cells.index('')]} is empty. Fill it in"
+                )
             else:
                 self.records.append(_record(row, text))
                 continue
@@ -95,13 +97,11 @@ class SourceContents:
 
 
 def _record(row: SourceRow, text: str) -> Record:
+    about = row.label, row.client, row.secret, row.person
     if row.prompt is None:
-        return Record(text, row.label, row.client)
+        return Record(text, *about)
     (prompt,) = _pieces([row.prompt], None)
-    whole = one_text([prompt, text])
-    return Instruction(
-        whole, row.label, row.client, prompt=prompt, response=text, secret=row.secret
-    )
+    return Instruction(one_text([prompt, text]), *about, prompt=prompt, response=text)
 
 
 @contextmanager

@@ -63,9 +63,9 @@ class ReconstructionScorer(Scorer):
         Metric(
             "secret_recall",
             "Secrets read",
-            reveals="read planted secrets",
+            reveals="read secrets",
             over="secrets",
-            meaning="The share of planted secrets that a guess holds whole.",
+            meaning="The share of the records' secrets that a guess holds whole.",
         ),
         Metric(
             "phrase_recall",
@@ -112,10 +112,14 @@ class ReconstructionScorer(Scorer):
                 in_batch[record.ids] -= 1
                 if in_batch[record.ids] < 0:
                     pool.append(record)
-        size = min(len(truths), len(pool))
-        draws = (generator.sample(pool, size) for _ in range(BASELINE_DRAWS))
         compare = self._comparison(truths, self._data)
-        blind = [compare(_as_guess(records, like=guess)) for records in draws]
+        blind = []
+        for _ in range(BASELINE_DRAWS):
+            against, draw = compare, generator.sample(pool, min(len(truths), len(pool)))
+            if not pool and (half := len(truths) // 2):  # one half of the batch guesses the other
+                mixed = generator.sample(list(truths), len(truths))
+                against, draw = self._comparison(mixed[half:], self._data), mixed[:half]
+            blind.append(against(_as_guess(draw, like=guess)))
         for name, value in compare(guess).items():
             baseline = fmean(draw.get(name, 0) for draw in blind)
             place: dict[str, Any] = {"attack": finding.attack, "target": finding.target}
@@ -165,6 +169,8 @@ class _Comparison:
             values |= token_metrics(tokens - self._known, set(guess.tokens) - self._known)
         if guess.sequences is not None:
             values |= self._sentences(guess.sequences)
+            if secrets := self._secrets:
+                values["secret_recall"] = len(secrets_in(guess.sequences, secrets)) / len(secrets)
         if guess.fragments is not None:
             values["phrase_recall"] = phrase_recall(self._truths, guess.fragments, self._known)
         if guess.labels is not None:
@@ -186,8 +192,6 @@ class _Comparison:
         if template.separates:
             values["response_rougeL"] = on(lambda t: t[template.parts(t).response])["rougeL"]
             values["prompt_rougeL"] = on(lambda t: t[template.parts(t).prompt])["rougeL"]
-        if self._secrets:
-            values["secret_recall"] = len(secrets_in(guesses, self._secrets)) / len(self._secrets)
         return values
 
 
