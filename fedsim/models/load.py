@@ -118,10 +118,11 @@ def _pretrained(builder: Any, name: str, dtype: torch.dtype) -> tuple[Any, Any, 
     """Return a network, its tokenizer, and whether the checkpoint had all of its weights."""
     with _loading(name):
         network, missing = _from_pretrained(builder, name, read_config(name), dtype)
-        return network.eval(), _tokenizer_of(name), not missing
+        return network.eval(), tokenizer_of(name), not missing
 
 
-def _tokenizer_of(name: str) -> Any:
+def tokenizer_of(name: str) -> Any:
+    """Return a model's tokenizer."""
     source = holding(name, "tokenizer_config.json")
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -159,15 +160,20 @@ def load_tokenizer(folder: Path) -> Any:
 
 def restore_model(folder: Path, settings: ModelConfig, weights: Arrays) -> Model:
     """Rebuild a model from `save_architecture`'s folder and its weights."""
-    with quiet(), fetching_only(folder), torch.random.fork_rng(devices=[]):
-        config = read_config(folder)
+    with quiet(), fetching_only(folder):
+        model = build_model(read_config(folder), load_tokenizer(folder), settings)
+    model.set_weights(weights)
+    return model
+
+
+def build_model(config: Any, tokenizer: Any, settings: ModelConfig) -> Model:
+    """Return the model that a Hugging Face config describes, with weights still to be set."""
+    with quiet(), torch.random.fork_rng(devices=[]):
         builder, dtype = _NETWORKS[settings.task], getattr(torch, settings.dtype)
         network = builder.from_config(config, trust_remote_code=False, dtype=dtype)
         if has_lora(network):
             add_lora(network, LoraConfig.model_validate(getattr(config, SETTINGS_KEY)))
-        model = Model(network.eval(), load_tokenizer(folder), adapter_for(config, settings.family))
-    model.set_weights(weights)
-    return model
+    return Model(network.eval(), tokenizer, adapter_for(config, settings.family))
 
 
 def clone(model: Model, *, device: str | torch.device = "cpu", share: bool = False) -> Model:
@@ -228,7 +234,7 @@ def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any
                 f"model.task: {name} sees a whole record at once, so it cannot learn to predict "
                 "the next token. Set the task to classification."
             )
-        tokenizer = _tokenizer_of(name)
+        tokenizer = tokenizer_of(name)
 
     vars(config).pop(TEMPLATE_KEY, None)  # that of the run that saved it
     text = config.get_text_config()

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from fedsim.core.config.schema import Loss, Task
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, NotApplicable
 from fedsim.core.ground_truth import ExampleRow
 from fedsim.core.template import PLANTED_PROMPT, Template
 from fedsim.core.update import Arrays
@@ -23,6 +23,9 @@ from fedsim.models.families.registry import adapter_for, dropout_rates, is_bidir
 from fedsim.models.lora import adapter_parameters, has_lora, merged
 from fedsim.models.templating import TEMPLATE_KEY, encode_turns, resolve_template, start_token
 
+STAND_IN_KEY = "fedsim_stand_in"
+"""In the config of a classifier that stands in for a model whose head fedsim cannot run: `tied` if
+that head shares the token embedding, and else `untied`."""
 _IGNORED = -100
 _UNLIMITED = 2**16  # tokens, for a model that has no positions to run out of
 
@@ -77,7 +80,8 @@ class Model:
     @property
     def tied(self) -> bool:
         """Whether the head and the token embedding are one matrix."""
-        return self.adapter.head == self.adapter.embedding
+        stand_in = getattr(self.network.config, STAND_IN_KEY, None)
+        return self.adapter.head == self.adapter.embedding or stand_in == "tied"
 
     @property
     def decoder(self) -> Decoder:
@@ -251,6 +255,8 @@ class Model:
             Logits of shape (examples, predictions, classes), and targets of shape
             (examples, predictions), negative where there is nothing to predict.
         """
+        if hasattr(self.network.config, STAND_IN_KEY):
+            raise NotApplicable("it needs the model's own head and loss, which fedsim cannot run")
         device = self.network.device
         rows = [torch.tensor(example.ids, device=device) for example in batch]
         padded = pad_sequence(rows, batch_first=True, padding_value=_IGNORED)

@@ -154,12 +154,13 @@ def _rows_of_signs(model: Model, update: Tensor) -> TokenMasks | None:
     if usual < _UNUSED_COSINE or not (used := cosine < _USED_COSINE * usual).any():
         return None
     tokens = used.nonzero().flatten()
-    generator = torch.Generator(tokens.device).manual_seed(0)
-    jumbles = tokens[torch.randint(len(tokens), (16, 8), generator=generator)]
-    logits, _ = model.predict([Example(tuple(ids)) for ids in jumbles.tolist()])
-    expected = logits.softmax(2).mean((0, 1)).topk(min(_EXPECTED_TOKENS, len(update))).indices
-    nearest = cosine.argsort()[: 2 * len(tokens) + 32]
-    possible = used.index_fill(0, torch.cat([expected, nearest]), True)
+    possible = used.index_fill(0, cosine.argsort()[: 2 * len(tokens) + 32], True)
+    if model.task == "causal_lm":
+        generator = torch.Generator(tokens.device).manual_seed(0)
+        jumbles = tokens[torch.randint(len(tokens), (16, 8), generator=generator)]
+        logits, _ = model.predict([Example(tuple(ids)) for ids in jumbles.tolist()])
+        expected = logits.softmax(2).mean((0, 1)).topk(min(_EXPECTED_TOKENS, len(update)))
+        possible[expected.indices] = True
     return TokenMasks(used, possible, cosine < -_USED_COSINE * usual)
 
 

@@ -56,6 +56,8 @@ class SpanCheck(Attack):
         if not is_trained(observation, 0, "attention_in"):
             frozen = "the first block's attention is frozen, or missing from the update"
             raise NotApplicable(uncovered_adapter(observation) or frozen)
+        if isinstance(model.adapter, Encoder) and model.frame != 2:
+            raise NotApplicable("an encoder's records must stand between two special tokens")
         token_span = input_span(observation, 0, "attention_in")
         if token_span is None:
             return _without_span(observation, ())
