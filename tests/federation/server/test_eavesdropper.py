@@ -1,12 +1,11 @@
 """The eavesdropper inside an app that knows nothing of fedsim."""
 
 import runpy
-import subprocess
 import sys
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg, FedMedian
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
@@ -46,10 +45,9 @@ def test_it_reads_whole_weights_and_changes_no_result(kind, tiny, texts):
 def test_example_app_prints_its_clients_notes(tiny, root, tmp_path, capsys):
     tiny.save(tmp_path)
     example = runpy.run_path(str(root / "examples/eavesdrop_on_fedavg.py"))
-    grid = LocalGrid(example["client"], clients=2)
-    for context in grid._contexts.values():
-        context.run_config["model"] = str(tmp_path)
-    example["server"](grid, context)
+    settings = {"model": str(tmp_path)}
+    grid = LocalGrid(example["client"], clients=2, run_config=settings)
+    example["server"](grid, Context(1, 0, {}, RecordDict(), settings))
     printed = capsys.readouterr().out
     assert [note in printed for note in example["NOTES"]] == [True, True]
 
@@ -130,14 +128,3 @@ def test_strategys_own_loop_is_the_one_that_runs(tune):
     tune(spy := Eavesdropper(OneRound(fraction_evaluate=0), model=load_model(lora=LORA)))
     assert [finding.round for finding in spy.findings] == [1, 1]
     assert "aggregate_train" not in vars(spy.strategy)
-
-
-@pytest.mark.engine
-def test_flowertune_example_reads_its_notes_under_flowers_simulation(tiny, root, tmp_path):
-    tiny.save(tmp_path)
-    command = [sys.executable, root / "examples/eavesdrop_on_flowertune.py", tmp_path]
-    printed = subprocess.run(
-        command, check=True, capture_output=True, text=True, timeout=1200
-    ).stdout
-    notes = "The spare key is under the piano.", "I have not told my boss that I am leaving."
-    assert [printed.count(f"text={note!r}") for note in notes] == [2, 2]

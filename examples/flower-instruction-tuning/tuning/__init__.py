@@ -1,0 +1,1 @@
+"""LoRA with TRL under FedAvg, in the shape of Flower's FlowerTune LLM example."""
