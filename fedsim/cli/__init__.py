@@ -8,6 +8,7 @@ from collections.abc import Callable
 import typer
 
 from fedsim.cli import (
+    assess,
     attack,
     audit,
     compose,
@@ -38,7 +39,12 @@ app = typer.Typer(
 )
 _GROUPS: dict[str, list[Callable[..., None]]] = {
     "Start here": [demo.demo, explore.explore, scaffold.configs, run.run, report.report],
-    "Your own data and updates": [data.data, attack.attack, extract.extract],
+    "Your own training, data and updates": [
+        assess.assess,
+        data.data,
+        attack.attack,
+        extract.extract,
+    ],
     "Compare and check defenses": [sweep.sweep, epsilon.epsilon, audit.audit],
     "Containers and other machines": [compose.compose, join.join],
     "Plug-ins": [listing.list_plugins, new.new],

@@ -11,32 +11,41 @@ from fedsim.cli.console import say, table
 from fedsim.core.errors import InputError
 
 if TYPE_CHECKING:
+    from fedsim.data.records import Record
     from fedsim.models.model import RecordLike
 
 _SHOWN, _WIDTH = 40, 120
 
 
-def read_candidates(path: Path, hints: dict[str, Any]) -> list[RecordLike]:
-    """Read a file as a config's `data` would, taking the `data.KEY` settings out of `hints`."""
+def read_data(path: Path, settings: object) -> list[Record]:
+    """Read a file as a config's `data` would, given the values of `--set data.KEY`."""
     from fedsim.core.config.errors import validate
     from fedsim.core.config.schema import DataConfig
     from fedsim.data.readers.sources import read_source
-    from fedsim.data.records import Instruction
 
-    if not isinstance(given := hints.pop("data", {}), dict):
+    if not isinstance(settings, dict):
         raise InputError("--set data: name a key, as in data.text=question.")
-    for key in ("template", "loss"):  # they decide both how to read, and how the client trained
-        if value := hints.get(key, given.get(key)):
-            hints[key] = given[key] = value
-    reading = read_source(validate(DataConfig, given | {"source": str(path)}, under="data"))
+    reading = read_source(validate(DataConfig, settings | {"source": str(path)}, under="data"))
     for note in reading.notes:
         logging.getLogger("fedsim").warning("%s", note)
+    return reading.records
+
+
+def read_candidates(path: Path, hints: dict[str, Any]) -> list[RecordLike]:
+    """Read a file of candidates, taking the `data.KEY` settings out of `hints`."""
+    from fedsim.data.records import Instruction
+
+    given = hints.pop("data", {})
+    for key in ("template", "loss"):  # they decide both how to read, and how the client trained
+        if isinstance(given, dict) and (value := hints.get(key, given.get(key))):
+            hints[key] = given[key] = value
+    records = read_data(path, given)
     labelled = "label" in given or hints.get("task") == "classification"
     return [
         (r.prompt, r.response)
         if isinstance(r, Instruction)
         else ((r.text, r.label) if labelled and r.label else r.text)
-        for r in reading.records
+        for r in records
     ]
 
 

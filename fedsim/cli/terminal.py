@@ -120,6 +120,35 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
         say(f" {UNKNOWN_MEANS}", "yellow")
 
 
+def show_assessment(summary: Summary) -> None:
+    """Print a recorded training: its first round that was attacked, and the verdict."""
+    _show_setting(summary)
+    if summary.leaks:
+        first = summary.leaks[0].round
+        say()
+        say(f"Round {first} of {summary.config.rounds}", "bold")
+        show_leaks([leak for leak in summary.leaks if leak.round == first])
+    rows = [pair for finding in sentence_findings(summary) for pair in pairs(summary.run, finding)]
+    show_pairs(sorted((r for r in rows if r.guess), key=lambda r: not r.exact)[:_SENTENCES_A_ROUND])
+    say()
+    show_privacy(summary)
+    show_verdict(summary)
+    for gap in summary.recorded.untested if summary.recorded else ():
+        say(gap, "yellow")
+
+
+def _show_setting(summary: Summary) -> None:
+    config = summary.config
+    clients = formats.count(config.clients.count, "client")
+    say(f"{summary.title}: {config.model.name}, {clients}", "bold")
+    if summary.data:
+        say(formats.data_line(summary.data))
+    for name, claim in summary.claims.items():
+        say(f"{defense_title(name)}: {claim}", "dim")
+    if summary.data:
+        say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
+
+
 def sentence_findings(summary: Summary) -> list[Finding]:
     """Return the strongest sentence attack's findings, leaving out masked uploads."""
     best = summary.strongest(metric_for("whole_records"))
@@ -147,7 +176,7 @@ class Progress:
         if number:
             self._show_round(summary, number)
         elif not self._brief:
-            self._show_setting(summary)
+            _show_setting(summary)
         last = summary.config.rounds
         doing = f"Round {number + 1} of {last}: training and attacking"
         if number == 0 and summary.config.engine == "remote":
@@ -157,17 +186,6 @@ class Progress:
             )
         self._status.update(doing if number < last else "Finishing the run and its report")
         self._status.start()
-
-    def _show_setting(self, summary: Summary) -> None:
-        config = summary.config
-        clients = formats.count(config.clients.count, "client")
-        say(f"{summary.title}: {config.model.name}, {clients}", "bold")
-        if summary.data:
-            say(formats.data_line(summary.data))
-        for name, claim in summary.claims.items():
-            say(f"{defense_title(name)}: {claim}", "dim")
-        if summary.data:
-            say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
 
     def _show_round(self, summary: Summary, number: int) -> None:
         log, utility = summary.rounds[number], summary.utility_metric.name

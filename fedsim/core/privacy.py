@@ -17,6 +17,11 @@ Flaw: TypeAlias = Literal[
     "server_trusted",
     "server_malicious",
     "run_unfinished",
+    "not_recorded",
+    "update_without_noise",
+    "mechanism_not_accounted",
+    "not_poisson_sampled",
+    "loss_mixes_records",
 ]
 """Why a run's ε does not bound what its server can learn."""
 
@@ -47,6 +52,7 @@ class Protection(Frozen):
         budget: The ε that it keeps to, if that was set and not the noise.
         delta: The δ at which its ε is given.
         assumptions: Anything else that must hold, each as a clause to follow "if".
+        flaw: In a recorded training, why no ε can be given for its noise.
     """
 
     unit: Unit
@@ -55,3 +61,4 @@ class Protection(Frozen):
     budget: float | None = None
     delta: float | None = None
     assumptions: tuple[str, ...] = ()
+    flaw: Flaw | None = None

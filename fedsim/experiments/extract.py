@@ -21,7 +21,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
 from fedsim.core.template import PLANTED_PROMPT, Template
 from fedsim.evaluation.scoring.verbatim import Corpus
-from fedsim.experiments.replay import initial_model
+from fedsim.experiments.replay import final_model, initial_model
 from fedsim.models.load import load_causal, pick_device
 from fedsim.models.templating import encode_turns
 from fedsim.runs.folder import Run
@@ -162,9 +162,11 @@ def _readers(
         raise InputError(f"{source}: this run has no final model. Finish it with --resume.")
     if run and run.server.config().model.task != "causal_lm":
         raise InputError(f"{source}: a classifier writes no text. Use a membership attack.")
-    model = LanguageModel(
-        *load_causal(str(run.path.resolve() / "model") if run else source), not run
-    )
+    if run:
+        final = final_model(run)
+        model = LanguageModel(final.network, final.tokenizer, False)
+    else:
+        model = LanguageModel(*load_causal(source), True)
     other = LanguageModel(*load_causal(reference), not run) if reference else None
     if run and not other:
         initial = initial_model(run)

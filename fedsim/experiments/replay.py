@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -14,7 +14,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.results import Finding
 from fedsim.core.seeds import derive_seed
 from fedsim.core.template import Template
-from fedsim.core.update import Arrays, fingerprint
+from fedsim.core.update import Arrays, Upload, fingerprint, read_arrays
 from fedsim.experiments.published_model import as_published
 from fedsim.models.load import in_float32, load_model, pick_device, restore_model
 from fedsim.models.model import Example, Model
@@ -47,44 +47,52 @@ def attack_run(
         )
         return
     with run.reading():
-        config, kept = run.server.config(), run.server.kept_rounds()
-        candidates = tuple(Example(*row) for row in run.candidates())
+        kept, cpu_seconds = run.server.kept_rounds(), run.server.config().eavesdrop.cpu_seconds
         if not kept or server_round not in (None, *kept):
+            fix = "run again with --set eavesdrop.keep=all"
             raise InputError(
-                f"{run.path}: kept rounds: {', '.join(map(str, kept)) or 'none'}. "
-                "To attack another, run again with --set eavesdrop.keep=all."
+                f"{run.path}: kept rounds: {', '.join(map(str, kept)) or 'none'}. To attack "
+                f"another, {'see what its report says' if run.server.recorded() else fix}."
             )
-        base = base_weights(run)
-        for number in kept if server_round is None else [server_round]:
-            model = in_float32(restore_model(run.server.architecture, config.model, base))
-            start, loaded = Observation(model, {}, (), Hints.from_config(config), candidates), ""
-            start = replace(start, from_strategy=run.server.kept_from_strategy(number))
-            for upload in run.server.kept_uploads(number):
-                weights = run.server.kept_weights(number, upload.target)
-                if loaded != (loaded := fingerprint(weights)):
-                    model.set_weights(base | weights)
-                    start = replace(start, memo={})
-                update = _tensors(upload.update)
-                seen = replace(start, update=update, contributors=upload.contributors)
-                with answering_on_interrupt():
-                    finding = attempt(
-                        name,
-                        chosen,
-                        seen,
-                        server_round=number,
-                        target=upload.target,
-                        masked=upload.masked,
-                        cpu_seconds=config.eavesdrop.cpu_seconds,
-                        device=device,
-                    )
-                    last = interrupted()
-                yield finding
-                if last:
-                    return
+        for number, upload, seen in observations(run, [server_round] if server_round else kept):
+            with answering_on_interrupt():
+                finding = attempt(
+                    name,
+                    chosen,
+                    seen,
+                    server_round=number,
+                    target=upload.target,
+                    masked=upload.masked,
+                    cpu_seconds=cpu_seconds,
+                    device=device,
+                )
+                last = interrupted()
+            yield finding
+            if last:
+                return
+
+
+def observations(run: Run, rounds: Iterable[int]) -> Iterator[tuple[int, Upload, Observation]]:
+    """Yield the kept uploads of these rounds as the server saw them. They share one model."""
+    config, base = run.server.config(), base_weights(run)
+    candidates = tuple(Example(*row) for row in run.candidates())
+    model = in_float32(restore_model(run.server.architecture, config.model, base))
+    start, loaded = Observation(model, {}, (), Hints.from_config(config), candidates), ""
+    for number in rounds:
+        start = replace(start, from_strategy=run.server.kept_from_strategy(number))
+        for upload in run.server.kept_uploads(number):
+            weights = run.server.kept_weights(number, upload.target)
+            if loaded != (loaded := fingerprint(weights)):
+                model.set_weights(base | weights)
+                start = replace(start, memo={})
+            update = {name: torch.from_numpy(array) for name, array in upload.update.items()}
+            yield number, upload, replace(start, update=update, contributors=upload.contributors)
 
 
 def base_weights(run: Run) -> Arrays:
-    """Return the pretrained weights that a LoRA run did not store."""
+    """Return the weights that no message held, such as the base under LoRA."""
+    if run.server.recorded():
+        return read_arrays(run.server.base)
     if (expected := run.manifest.base_model_sha256) is None:
         return {}
     model = _load_again(run)
@@ -107,6 +115,8 @@ def _load_again(run: Run) -> Model:
 
 def initial_model(run: Run) -> Model:
     """Load the model that a run started from, in float32, and check that it is the same."""
+    if run.server.recorded():
+        return _recorded_model(run, run.server.kept_weights(run.server.kept_rounds()[0]))
     model = in_float32(_load_again(run))
     if fingerprint(model.weights()) != run.manifest.initial_model_sha256:
         raise InputError(
@@ -116,18 +126,29 @@ def initial_model(run: Run) -> Model:
     return model
 
 
+def _recorded_model(run: Run, weights: Arrays) -> Model:
+    settings, base = run.server.config().model, base_weights(run)
+    return in_float32(restore_model(run.server.architecture, settings, base | weights))
+
+
 def _published(run: Run, server_round: int | None) -> Published:
     with run.reading():
         config = run.server.config()
     if run.manifest.status != "completed" or server_round not in (None, config.rounds):
         raise InputError(f"{run.path}: only a completed run's last model is kept. Attack that.")
+    return as_published(run, final_model(run), initial_model(run), config.rounds, {})
+
+
+def final_model(run: Run) -> Model:
+    """Load the model that a run ended with."""
+    if run.server.recorded():
+        if not (run.server.last.exists() and run.server.kept_rounds()):
+            raise InputError(f"{run.path}: its last model was not recorded. Attack its updates.")
+        return _recorded_model(run, read_arrays(run.server.last))
+    settings = run.server.config().model
     final = load_model(
-        str(run.path.resolve() / "model"), task=config.model.task, family=config.model.family
+        str(run.path.resolve() / "model"), task=settings.task, family=settings.family
     )
     stored = json.loads((run.server.architecture / "config.json").read_bytes()).get(TEMPLATE_KEY)
     final.template = Template.model_validate(stored) if stored else None
-    return as_published(run, final, initial_model(run), config.rounds, {})
-
-
-def _tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return final

@@ -76,6 +76,30 @@ class Granted(Frozen):
     prefixes: tuple[str, ...] = Field((), alias="openings")
 
 
+class Recorded(Frozen):
+    """What is known of a training that `fedsim assess` watched. It holds nothing of the records.
+
+    Attributes:
+        federated: Whether it was a Flower app, and not a plain script.
+        task: What the model learned, in plain words.
+        optimizer: The name of its class.
+        versions: Those of the app's own packages.
+        released: The names of the values that replies hold beside the weights.
+        remarks: Sentences for the verdict.
+        untested: A sentence for each thing that could not be tried.
+        against_unseen: Whether the non-members were never trained on, or only in other updates.
+    """
+
+    federated: bool
+    task: str
+    optimizer: str
+    versions: dict[str, str]
+    released: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()
+    against_unseen: bool = False
+
+
 class _KeptUpload(Frozen):
     target: Target
     contributors: tuple[int, ...]
@@ -92,6 +116,8 @@ class ServerFiles:
         self.architecture = self.folder / "architecture"
         self.events = self.folder / "events.jsonl"
         self.guesses = self.folder / "guesses"
+        # Only in a recorded training, whose model cannot be loaded again by its name.
+        self.base, self.last = self.folder / "base.safetensors", self.folder / "last.safetensors"
 
     def write_settings(
         self, config: PublicConfig, claims: dict[str, str], protections: Sequence[Protection]
@@ -126,6 +152,15 @@ class ServerFiles:
             for name, options in self.config().defenses.items()
             if name in ("dp_sgd", "dp_fedavg", "distributed_dp")
         ]
+
+    def write_recorded(self, recorded: Recorded) -> None:
+        """Store the facts of a training that was not fedsim's own."""
+        write_text(self.folder / "recorded.json", recorded.model_dump_json(indent=2))
+
+    def recorded(self) -> Recorded | None:
+        """Return them, or None for a simulation."""
+        path = self.folder / "recorded.json"
+        return read_json(path, Recorded.model_validate_json) if path.exists() else None
 
     def write_granted(self, granted: Granted) -> None:
         """Store the prefixes."""

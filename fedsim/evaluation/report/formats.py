@@ -35,8 +35,10 @@ def utility(value: float, metric: Metric) -> str:
     return f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
 
 
-def quality(value: float, summary: Summary) -> str:
+def quality(value: float | None, summary: Summary) -> str:
     """Return a trained model's held-out figure, and say so if one fixed answer does as well."""
+    if value is None:
+        return "–"
     return utility(value, summary.utility_metric) + no_better(value, summary.majority)
 
 
@@ -66,6 +68,12 @@ def epsilon(value: float | None, *, simulated: bool = False) -> str:
     if value >= 1e12:  # a float has no more digits to show
         figure = f"{Context(prec=3, rounding=ROUND_CEILING).create_decimal(value):.2e}"
     return f"{figure} (simulated)" if simulated else figure
+
+
+def odds(epsilon: float) -> str:
+    """Return e^ε, rounded up."""
+    factor = math.exp(epsilon)
+    return f"{math.ceil(factor * 10) / 10:g}" if factor < 100 else f"{math.ceil(factor):,}"
 
 
 def target(whose: Target) -> str:

@@ -22,6 +22,8 @@ def stated_claims(summary: Summary) -> Iterator[Claim]:
     flaws: list[Flaw] = ["adversary_has_records"] if summary.adversary_has_records else []
     if summary.config.engine == "remote" and record in summary.protections:
         yield make_claim(record.budget, record.delta, record, *flaws)
+    elif record.flaw:
+        yield Claim(None, None, record, record.flaw)
     elif summary.epsilon:
         spent = [entry.guarantee for entry in summary.last_entries if entry.guarantee]
         # A failed round can be charged in the clients' logs and never scored.

@@ -14,6 +14,7 @@ from fedsim.evaluation.report.summary import Summary, View, view_of
 from fedsim.evaluation.scoring.membership import MembershipScorer, Tally
 from fedsim.evaluation.scoring.roc import LOW_FPR, DpBound, Rate, Roc
 from fedsim.evaluation.scoring.scorer import read_round
+from fedsim.runs.server_files import Recorded
 
 _MOST_EXPOSED = 10
 
@@ -87,7 +88,7 @@ class Membership:
             refuted=tuple(c.name for c in curves if c.limit and c.roc.excess(c.limit, level) > 0),
             exposed=_exposed(scorer, [pooled[c.name] for c in clear if not c.variant]),
             control=scorer.control,
-            notes=_notes(scorer, curves, summary.data.duplicates),
+            notes=_notes(scorer, curves, summary.data.duplicates, summary.recorded),
         )
 
     def in_words(self) -> Iterator[str]:
@@ -144,16 +145,22 @@ def _exposed(scorer: MembershipScorer, pooled: list[Tally]) -> tuple[Exposed, ..
     )
 
 
-def _notes(scorer: MembershipScorer, curves: tuple[Curve, ...], duplicates: int) -> tuple[str, ...]:
-    others = len(curves[0].roc.others)
-    notes = [f"The candidates are {others:,} members and as many non-members, chosen by lot."]
+def _notes(
+    scorer: MembershipScorer, curves: tuple[Curve, ...], duplicates: int, recorded: Recorded | None
+) -> tuple[str, ...]:
+    others, how = len(curves[0].roc.others), "chosen by lot"
+    if recorded:
+        source = "were never trained on" if recorded.against_unseen else "went into other updates"
+        how = f"which {source}. They match in class and length, but any other difference between "
+        how += "the two sets can pass for membership"
+    notes = [f"The candidates are {others:,} members and as many non-members, {how}."]
     if duplicates:
         notes.append(f"Repeated records, here {duplicates:,}, are never candidates.")
     if scorer.control:
         notes.append(
             "This is a control: the members were withheld too, so every attack should fail."
         )
-    elif scorer.counts_all:
+    elif scorer.counts_all and not recorded:
         notes.append("Every member counts, sampled or not, since that is what ε bounds.")
     elif (fewest := min(len(curve.roc.members) for curve in curves)) < others:
         left = formats.count(fewest, "member")

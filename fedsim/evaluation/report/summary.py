@@ -18,7 +18,7 @@ from fedsim.evaluation.scoring.roc import DpBound
 from fedsim.evaluation.scoring.scorer import declared_metrics, metric_for
 from fedsim.runs.folder import Manifest, Run, Score
 from fedsim.runs.private_files import DataSummary, Reference
-from fedsim.runs.server_files import RoundLog
+from fedsim.runs.server_files import Recorded, RoundLog
 
 View: TypeAlias = Literal["updates", "masked uploads", "the sum", "the model"]
 
@@ -78,6 +78,7 @@ class Summary:
     reference: Reference | None
     without_adversaries: Reference | None
     added_metrics: dict[str, Metric]
+    recorded: Recorded | None
 
     @classmethod
     def of(cls, run: Run, *, only: int | None = None) -> Self:
@@ -88,6 +89,8 @@ class Summary:
             config = run.server.config()
             scores = run.scores if only is None else run.round_scores(only - 1, only)
             scored = max((score.round for score in scores), default=-1)
+            if recorded := run.server.recorded():  # where a round may have no score at all
+                scored = config.rounds
             rounds = [_with_own_errors(run, log) for log in run.server.rounds()[: scored + 1]]
             numbers = [log.round for log in rounds] if only is None else [only]
             findings = [finding for number in numbers for finding in run.server.findings(number)]
@@ -107,6 +110,7 @@ class Summary:
                 reference=run.private.reference(),
                 without_adversaries=run.private.without_adversaries(),
                 added_metrics=added,
+                recorded=recorded,
             )
 
     @property
@@ -201,6 +205,8 @@ class Summary:
     def limits(self, server_round: int, *, on_model: bool) -> tuple[DpBound | None, DpBound | None]:
         """Return the guarantees for a record and for a client that cover a round's attacks."""
         record = client = None
+        if self.recorded:  # its members were picked for being sampled, which ε does not hide
+            return None, None
         deltas = [entry.guarantee.delta for entry in self.last_entries if entry.guarantee]
         if deltas and server_round in self.epsilon:
             record = DpBound(self.epsilon[server_round], max(deltas))

@@ -30,6 +30,20 @@ FLAWS: dict[Flaw, str] = {
     "server_trusted": "It holds for the published model only, and not against the server.",
     "server_malicious": "It does not hold against a server that sends clients other weights.",
     "run_unfinished": "It does not count the round that has not finished.",
+    "not_recorded": "A part of the training was not recorded, so its steps cannot be counted.",
+    "update_without_noise": (
+        "Some of what a client sends was trained without noise. Every step, of every client, must "
+        "go through the optimizer that Opacus returns."
+    ),
+    "mechanism_not_accounted": "Opacus's adaptive and distributed modes are not accounted.",
+    "not_poisson_sampled": (
+        "The batches were not drawn as Opacus's accountant assumes. Train on the data loader that "
+        "make_private returns, one step for each batch."
+    ),
+    "loss_mixes_records": (
+        "The loss is a mean over the batch's tokens, so one record's length changes the others' "
+        "gradients before they are clipped. Average each record's own tokens first."
+    ),
 }
 
 
@@ -66,6 +80,8 @@ def verdict_on(evidence: Evidence) -> Verdict:
         *(evidence.members.in_words() if evidence.members else ()),
         *(_malice(summary) or _masking(summary)),
         *map(claim_in_words, evidence.claims),
+        *(summary.recorded.remarks if summary.recorded else ()),
+        *_released(evidence),
         *_candidates(evidence),
         *poisoning(summary),
         *_cost(summary),
@@ -103,16 +119,19 @@ def _no_leak(evidence: Evidence, details: list[str]) -> list[str]:
     if evidence.reason == "control":
         return ["The control passed: no attack found members.", *details]
     if evidence.reason == "epsilon_holds":
-        return ["ε bounds what any attack can learn.", *failures, *details]
+        source = " from the weights" if summary.recorded else ""
+        return [f"ε bounds what any attack can learn{source}.", *failures, *details]
     if not summary.config.attacks and (poisoned := next(poisoning(summary), None)):
         return [poisoned, *(d for d in details if d != poisoned), *failures, _NOT_PRIVACY]
-    advice = [] if evidence.members or summary.data is None else [_TRY_MEMBERSHIP]
+    advice = [] if evidence.members or summary.recorded or not summary.data else [_TRY_MEMBERSHIP]
     return ["We do not know whether this leaks.", *failures, _NOT_PRIVACY, *details, *advice]
 
 
 def claim_in_words(claim: Claim) -> str:
     """State an ε with its conditions. One that does not hold is never called a protection."""
     unit, assumptions = claim.protection.unit, claim.protection.assumptions
+    if claim.protection.flaw:
+        return f"The app adds noise, but no ε holds. {FLAWS[claim.protection.flaw]}"
     level = "an ε that the server is not told"
     if claim.epsilon is not None:
         level = f"ε = {formats.epsilon(claim.epsilon)}"
@@ -148,6 +167,13 @@ def _unfinished(summary: Summary) -> list[str]:
     for finding in (f for f in summary.findings if f.status != "finished" and not f.masked):
         reasons.setdefault((finding.attack, _ENDINGS[finding.status]), finding.remark)
     return [f"{attack} {what}. {remark}".strip() for (attack, what), remark in reasons.items()]
+
+
+def _released(evidence: Evidence) -> list[str]:
+    recorded = evidence.summary.recorded
+    if recorded and recorded.released and evidence.claims:
+        return [f"No ε covers the other values that clients send: {', '.join(recorded.released)}."]
+    return []
 
 
 def _candidates(evidence: Evidence) -> list[str]:
@@ -205,7 +231,7 @@ def _harm(summary: Summary) -> list[str]:
     if growth and values and values[-1] > growth * values[0]:
         if summary.client_epsilon:
             return ["The noise made the model worse. More clients or a lower clip may help."]
-        return ["Training made the model worse. A lower clients.lr may help."]
+        return ["Training made the model worse. A lower learning rate may help."]
     return []
 
 

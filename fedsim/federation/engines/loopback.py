@@ -2,14 +2,13 @@
 
 import math
 import os
-import secrets
 from collections.abc import Generator
 from pathlib import Path
 
 import torch
 
 from fedsim.core.config.schema import Config
-from fedsim.federation.engines.flower.processes import launching
+from fedsim.federation.engines.flower.processes import launching, private_ray
 from fedsim.federation.engines.flower.provision import provision_clients, provision_server
 from fedsim.federation.engines.flower.superlink import start_superlink
 from fedsim.federation.engines.flower.supervision import follow
@@ -66,12 +65,7 @@ def _run_config(run: Run) -> dict[str, str | Path]:
 
 def _ray_variables(scratch: Path) -> dict[str, str]:
     if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        return {
-            "RAY_TMPDIR": str(scratch),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps its listeners on loopback
-            "RAY_AUTH_MODE": "token",  # or they run code for any user of the machine
-            "RAY_AUTH_TOKEN": secrets.token_hex(),
-        }
+        return private_ray(scratch)
     token = Path.home() / ".ray" / "auth_token"  # which Ray would not find from a scratch home
     wanted = token.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ
     return {"RAY_AUTH_TOKEN_PATH": str(token)} if wanted else {}

@@ -69,7 +69,7 @@ class RecordedRun(Source):
                 "epsilon": formats.epsilon(
                     summary.any_epsilon.get(log.round), simulated=summary.simulated
                 ),
-                "utility": formats.quality(summary.utility[log.round], summary),
+                "utility": formats.quality(summary.utility.get(log.round), summary),
                 "scores": [self._best_score(log.round, m) for m in summary.metrics],
             }
             for log in summary.rounds[1:]

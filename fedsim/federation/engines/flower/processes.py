@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -14,6 +15,11 @@ from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 LOOPBACK = "127.0.0.1"
+WATCHDOG = sys.executable, str(Path(__file__).with_name("watchdog.py"))
+NO_RAY_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` reports even that reports are off
+}
 _COLOR = re.compile(r"\x1b\[[\d;]*m")
 # A traceback's last line, or a logged error. Flower's "Exit Code" follows the real cause.
 _ERROR = re.compile(
@@ -49,7 +55,7 @@ class Launcher:
         grace: float = 0,
     ) -> Process:
         """Start a program under the watchdog. At the end it gets `grace` seconds to tidy up."""
-        watchdog = [sys.executable, Path(__file__).with_name("watchdog.py"), str(grace)]
+        watchdog = [*WATCHDOG, str(grace)]
         self.logs.mkdir(parents=True, exist_ok=True)
         with self.log(name).open("ab") as output:
             earlier = output.tell()  # a resumed run's log goes on
@@ -85,9 +91,18 @@ class Launcher:
             "USERPROFILE": str(home),
             "FLWR_HOME": str(home),
             "OMP_WAIT_POLICY": "PASSIVE",  # parties share cores, so idle threads must not spin
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` reports even that reports are off
+            **NO_RAY_REPORTS,
         }
+
+
+def private_ray(scratch: Path) -> dict[str, str]:
+    """Return the variables for a Ray cluster that serves only the program that starts it."""
+    return {
+        "RAY_TMPDIR": str(scratch),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps its listeners on loopback
+        "RAY_AUTH_MODE": "token",  # or they run code for any user of the machine
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
 
 
 def last_error(output: str) -> str:

@@ -1,7 +1,8 @@
 """Runs a command, and ends it and all that it started once standard input closes.
 
 The pipe closes however the parent dies, so even `kill -9` leaves nothing behind. This file is run
-as a script, with the seconds that the command gets to end by itself, and then the command.
+as a script, with the seconds that the command gets to end by itself, and then the command. It ends
+by a signal, so the command's exit status goes to any file that `FEDSIM_STATUS_FILE` names.
 """
 
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -30,6 +32,8 @@ def main(grace: float, command: list[str]) -> None:
     family |= set(psutil.Process().children(recursive=True))
     if (status := child.poll()) is not None and status < 0:  # it had no chance to say so itself
         print(f"\nERROR: killed by {signal.Signals(-status).name}", file=sys.stderr, flush=True)
+    if status is not None and (path := os.environ.get("FEDSIM_STATUS_FILE")):
+        Path(path).write_text(str(status), encoding="ascii")
     if grace:
         child.terminate()
         with suppress(subprocess.TimeoutExpired):

@@ -1,0 +1,1 @@
+"""`fedsim assess`: recording someone's own training, and making a run folder of it."""
