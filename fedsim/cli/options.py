@@ -68,12 +68,12 @@ def read_texts(path: Path, column: list[str] | None) -> list[str]:
     return [r.text for r in read_source(data_settings(source=str(path), text=column)).records]
 
 
-def html_file(out: Path) -> Path:
-    """Return `--out` if it can be a page, and would replace none but fedsim's own."""
+def html_file(out: Path, option: str = "--out") -> Path:
+    """Return an option's path if it can be a page, and would replace none but fedsim's own."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise InputError(f"--out: {out} is not an HTML file. Give a name that ends in .html.")
+        raise InputError(f"{option}: {out} is not an HTML file. Give a name that ends in .html.")
     if out.exists():
         with out.open("rb") as page:
             if _IN_EVERY_PAGE not in page.read(1000):
-                raise InputError(f"--out: {out} is not a page of fedsim's. Give another name.")
+                raise InputError(f"{option}: {out} is not a page of fedsim's. Give another name.")
     return out

@@ -22,6 +22,10 @@ def report(
             metavar="FILE", help="Default: the run's report.html, or comparison.html for several."
         ),
     ] = None,
+    share: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write an assessment to hand on, with no text."),
+    ] = None,
     as_json: Json = False,
     require: Require = None,
     max_epsilon: MaxEpsilon = None,
@@ -31,20 +35,27 @@ def report(
     gate = Gate(require, max_epsilon, min_quality)
 
     from fedsim.cli import terminal
+    from fedsim.evaluation.report.assessment import write_assessment
     from fedsim.evaluation.report.page import write_report
     from fedsim.evaluation.report.summary import Summary
     from fedsim.labs.report import Report
     from fedsim.runs.folder import Run
 
     if any((folder / "sweep.json").exists() for folder in folders):
-        if gate:
-            raise InputError("A gate is for runs, not for a sweep. Give the folders of its cells.")
+        if gate or share:
+            raise InputError("A gate and --share are for runs. Give the folder of a sweep's cell.")
         _sweep_report(folders, out, as_json=as_json)
         return
-    runs = [Run(folder).require("federated") if gate else Run(folder) for folder in folders]
+    runs = [
+        Run(folder).require("federated") if gate or share else Run(folder) for folder in folders
+    ]
     out = (
         runs[0].report if len(runs) == 1 and not out else html_file(out or Path("comparison.html"))
     )
+    if share and len(runs) > 1:
+        raise InputError("--share: an assessment is of one run. Give one folder.")
+    if share and html_file(share, "--share").resolve() in (out.resolve(), runs[0].report.resolve()):
+        raise InputError(f"--share: {share} is the report with private text. Give another name.")
     results = [run.result for run in runs] if as_json else []
     with console.only_json(as_json):
         if len(runs) == 1 and runs[0].manifest.kind != "federated":
@@ -54,6 +65,9 @@ def report(
             write_report([run.require("federated") for run in runs], out)
             terminal.show_comparison([Summary.of(run) for run in runs])
         console.say_path("Report", out)
+        if share:
+            write_assessment(runs[0], share)
+            console.say_path("Assessment to hand on", share)
     if as_json:
         print(json.dumps(results if len(runs) > 1 else results[0]))
     gate.enforce(runs)

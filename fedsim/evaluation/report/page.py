@@ -26,7 +26,7 @@ from fedsim.evaluation.scoring.base import Metric
 from fedsim.evaluation.scoring.scorer import metric_for
 from fedsim.runs.folder import Run
 
-_TEMPLATES = Path(__file__).with_name("templates")
+TEMPLATES = Path(__file__).with_name("templates")
 _MOST_BATCHES = 60  # for each run; a long run would otherwise make a page too large to open
 
 
@@ -56,7 +56,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     sections = [_Section(label, summary) for label, summary in summaries.items()]
     unknown = [section.label for section in sections if section.verdict.result == "unknown"]
     page = render(
-        _TEMPLATES / "report.html.jinja",
+        TEMPLATES / "report.html.jinja",
         sections=sections,
         charts=list(charts(summaries, unknown)),
         explained=_explained(summaries.values()),
@@ -82,7 +82,7 @@ def render(template: Path, **values: object) -> str:
 @cache
 def _environment(folder: Path) -> Environment:
     return Environment(
-        loader=FileSystemLoader([folder, _TEMPLATES]),
+        loader=FileSystemLoader([folder, TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.results import Finding
 from fedsim.core.template import Template
 from fedsim.evaluation.report.significance import sure_on_any_upload
@@ -55,8 +56,14 @@ def read_exactly(summary: Summary) -> RecordsRead | None:
 
 def read_nearly(summary: Summary) -> bool:
     """Whether some record, or under a template its prompt or response, came back all but whole."""
-    data = summary.data
-    return data is not None and any(any(_singled_out(summary, data, f)) for f in summary.findings)
+    return any(singled_out(summary))
+
+
+def singled_out(summary: Summary) -> Iterator[GroundTruth]:
+    """Yield each record that came back whole or nearly so, once for every time that it did."""
+    if data := summary.data:
+        for finding in summary.findings:
+            yield from _singled_out(summary, data, finding)
 
 
 def count_verified(summary: Summary) -> int:
@@ -65,8 +72,8 @@ def count_verified(summary: Summary) -> int:
     return len({(f.target, s.ids) for f, sentences in guesses for s in sentences if s.verified})
 
 
-def _singled_out(summary: Summary, data: DataSummary, finding: Finding) -> Iterator[bool]:
-    """Yield for each text that a guess is near whether no other record could explain that."""
+def _singled_out(summary: Summary, data: DataSummary, finding: Finding) -> Iterator[GroundTruth]:
+    """Yield each record that a guess is near, if no other record could explain that."""
     if not (sentences := finding.guess and finding.guess.sequences):
         return
     batch = summary.batch(finding)
@@ -81,7 +88,8 @@ def _singled_out(summary: Summary, data: DataSummary, finding: Finding) -> Itera
             # An attack that was given the wording is near without reading anything.
             if _CLOSER * miss < 1 and not (finding.granted and miss):
                 texts = (part for other in others for part in _parts(other.text, data.template))
-                yield all(_CLOSER * miss < 1 - overlap(true, phrases(t)) for t in texts)
+                if all(_CLOSER * miss < 1 - overlap(true, phrases(t)) for t in texts):
+                    yield truth
 
 
 def _parts(text: str, template: Template | None) -> list[str]:

@@ -51,6 +51,11 @@ class Evidence:
         return bool(any(map(summary.overall, summary.metrics)) or self.members or self.secrets)
 
     @property
+    def leaked(self) -> bool:
+        """Whether the result is `leaked`."""
+        return kind_of(self.reason) == "leaked"
+
+    @property
     def reason(self) -> Reason:
         """The first of these that applies. A leak comes before any bound."""
         members, claim = self.members, self.claim
