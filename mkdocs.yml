@@ -20,6 +20,7 @@ nav:
       - tutorial.md
       - explorer.md
   - How-to guides:
+      - assess.md
       - configuration.md
       - data.md
       - models.md
