@@ -76,6 +76,14 @@ class Batch:
         same = labels.shape == ids.shape and bool(((labels == ids) | (labels == _IGNORED)).all())
         return "tokens" if same else "other"
 
+    @property
+    def predicts_padding(self) -> bool:
+        """Whether the loss covers padding, of which a row has more beside a longer one."""
+        mask, labels = self.inputs.get("attention_mask"), self.inputs.get("labels")
+        if mask is None or labels is None or labels.shape != mask.shape or mask.all():
+            return False
+        return bool(mask.all(1).any() and (labels[mask == 0] != _IGNORED).any())
+
     def rows(self) -> Iterator[Row]:
         """Yield the records without padding. Packed ones are parted where positions restart."""
         ids, mask = self.inputs.get("input_ids"), self.inputs.get("attention_mask")
@@ -119,21 +127,39 @@ def _in_callers(model: Any) -> tuple[Any, Any]:
     return model, labels
 
 
-def cross_entropy_of(loss: Tensor) -> tuple[Tensor, bool] | None:
-    """Return the targets behind a loss, and whether it is their mean, if it is a cross-entropy."""
-    for node in islice(_graph(loss), _NEAR):
-        # Reading a checkpointed tensor would run its forward pass again.
-        saved = getattr(node, "_raw_saved_target", None)
-        if node.name().startswith("NllLoss") and not getattr(saved, "unpack_hook", None):
-            return node._saved_target.detach(), node._saved_reduction == _MEAN
-    return None
+class CrossEntropy:
+    """The targets behind a loss, and the weight that a backward pass gives each."""
 
+    def __init__(self, node: Any) -> None:
+        self.targets: Tensor = node._saved_target.detach()
+        self._by_class = node._saved_reduction == _MEAN and node._saved_weight is not None
+        self._weights: Tensor | None = None
+        if "opacus" in sys.modules:
+            node.register_hook(lambda inward, _: setattr(self, "_weights", -inward[0].sum(1)))
 
-def weighs_rows_by_length(targets: Tensor, rows: int) -> bool:
-    """Whether a mean over these targets lets one row's length scale the others' gradients."""
-    if not rows or targets.numel() % rows:
-        return rows > 0
-    return len((targets.reshape(rows, -1) != _IGNORED).sum(1).unique()) > 1
+    @classmethod
+    def of(cls, loss: Tensor) -> CrossEntropy | None:
+        """Return None if the loss is of another kind."""
+        for node in islice(_graph(loss), _NEAR):
+            # Reading a checkpointed tensor would run its forward pass again.
+            saved = getattr(node, "_raw_saved_target", None)
+            if node.name().startswith("NllLoss") and not getattr(saved, "unpack_hook", None):
+                return cls(node)
+        return None
+
+    def mixes(self, rows: int) -> bool:
+        """Whether one row's length or class scales the others' gradients, as in a batch's mean.
+
+        It does not if all rows weigh the same, or if each is the plain sum over its tokens.
+        """
+        if self._weights is None or self._weights.numel() <= rows or not rows:
+            return self._by_class
+        if self._weights.numel() % rows:
+            return True
+        weights = self._weights.reshape(rows, -1).float()
+        totals, each = weights.sum(1)[weights.any(1)], weights[weights != 0]
+        alike = [(totals, totals[:1]), (each, torch.ones(1)), (each * rows, torch.ones(1))]
+        return self._by_class or not any(torch.allclose(a, b.to(a), rtol=0.01) for a, b in alike)
 
 
 def trained_parameters(loss: Tensor) -> list[Tensor]:

@@ -45,17 +45,30 @@ def _models(modeling: Any) -> None:
 
     from . import training
 
+    whole_graph = []
+
+    def compiled(*_: Any, fullgraph: bool = False, **__: Any) -> Listener:
+        if fullgraph:
+            whole_graph.append(True)
+            journal.write("failure", cause="it cannot see into torch.compile with fullgraph=True")
+        yield
+
+    def untraceable() -> bool:
+        """Compiling steps round the recorder, unless it must make one whole graph."""
+        exporting = getattr(torch.compiler, "is_exporting", bool)
+        return torch.compiler.is_compiling() and (bool(whole_graph) or exporting())
+
+    listen(torch, "compile", compiled)
+
     # On the class, since peft and many apps call `forward` directly, which skips torch's hooks.
     def new(kind: Any, /, *_: Any, **__: Any) -> Any:
         with contained():
-            listen(kind, "forward", training.on_forward)
+            listen(kind, "forward", training.on_forward, untraceable)
         return object.__new__(kind)
 
     modeling.PreTrainedModel.__new__ = staticmethod(new)  # which copies and pickles pass too
     listen(torch.autograd, "backward", training.on_backward)
-    optimizer.register_optimizer_step_pre_hook(
-        contained()(lambda stepping, *_: training.before_step(stepping))
-    )
+    optimizer.register_optimizer_step_pre_hook(contained()(training.before_step))
     optimizer.register_optimizer_step_post_hook(contained()(lambda *_: training.after_step()))
     atexit.register(contained()(training.end_script))
     atexit.register(contained()(training.flush_evaluated))
@@ -131,10 +144,11 @@ def _opacus(opacus: Any) -> None:
     draw = sampler.__iter__
 
     def drawing(self: Any) -> Iterator[list[int]]:
+        epoch = object()
         for indices in draw(self):
             with contained():
                 guessable = privacy.is_guessable(self.generator or torch.default_generator)
-                privacy.draws.append((len(indices), self.sample_rate, guessable))
+                privacy.draws.append(privacy.Draw(len(indices), self.sample_rate, guessable, epoch))
             yield indices
 
     sampler.__iter__ = drawing
@@ -142,3 +156,5 @@ def _opacus(opacus: Any) -> None:
     listen(opacus.PrivacyEngine, "make_private", made_private)
     listen(opacus.PrivacyEngine, "make_private_with_epsilon", calibrated)
     listen(opacus.PrivacyEngine, "get_epsilon", asked)
+    if ghost := sys.modules.get("opacus.utils.fast_gradient_clipping_utils"):
+        listen(ghost.DPTensorFastGradientClipping, "backward", training.on_ghost_backward)

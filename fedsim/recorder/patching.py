@@ -34,7 +34,12 @@ def contained() -> Iterator[None]:
                 journal.write("failure", cause=cause)
 
 
-def listen(owner: Any, name: str, listener: Callable[..., Listener]) -> None:
+def listen(
+    owner: Any,
+    name: str,
+    listener: Callable[..., Listener],
+    unless: Callable[[], bool] | None = None,
+) -> None:
     """Run `listener` around each call of a function or a method, with the same arguments."""
     original = getattr(owner, name)
     if getattr(original, "fedsim_listens", False):
@@ -42,6 +47,8 @@ def listen(owner: Any, name: str, listener: Callable[..., Listener]) -> None:
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if unless is not None and unless():
+            return original(*args, **kwargs)
         running = outcome = None
         with contained():
             next(started := listener(*args, **kwargs))

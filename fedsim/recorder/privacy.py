@@ -9,20 +9,32 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+_GHOST = "DPOptimizerFastGradientClipping"
 # Others adapt their clip to the data or share the noise among processes, which is not accounted.
-_ACCOUNTED = ("DPOptimizer", "DPPerLayerOptimizer", "DPOptimizerFastGradientClipping")
+_ACCOUNTED = ("DPOptimizer", "DPPerLayerOptimizer", _GHOST)
 _UNSEEDED = torch.Generator().initial_seed()  # every new generator's
-_GUESSABLE = 2**32  # a seed that torch takes from the system is larger, all but surely
+_SMALL = 2**16
 
-draws: deque[tuple[int, float, bool]] = deque(maxlen=4096)
-"""The Poisson batches that no step has used: size, sample rate, and if the seed is guessable."""
+
+class Draw(NamedTuple):
+    """A Poisson batch, and the pass over the data that it belongs to."""
+
+    size: int
+    rate: float
+    guessable: bool
+    epoch: object
+
+
+draws: deque[Draw] = deque(maxlen=4096)
+"""Those that no step has used yet."""
 accountants = WeakKeyDictionary[Any, Any]()
 """Opacus's own, by the optimizer that it counts for."""
 
 
 def is_guessable(generator: Any) -> bool:
     """Whether a generator's numbers follow from a seed that someone chose."""
-    return generator.initial_seed() < _GUESSABLE or generator.initial_seed() == _UNSEEDED
+    high, low = divmod(seed := generator.initial_seed(), 2**32)  # a CPU uses the low half alone
+    return not high or low < _SMALL or seed == _UNSEEDED
 
 
 class Noise(NamedTuple):
@@ -60,22 +72,28 @@ class Ledger:
         self._covered: set[int] = set()
         self._facts: dict[str, Any] = {}
 
-    def charge(self, stepping: Any, noise: Noise | None, *, token_mean: bool) -> None:
-        """Note a step of the optimizer that Opacus's wraps, or of any other."""
+    def charge(self, stepping: Any, noise: Noise | None, *, mixed: bool, ghost: bool) -> None:
+        """Note a step of the optimizer that Opacus's wraps, or of any other.
+
+        `mixed` is whether its loss mixed records, and `ghost` whether Opacus's loss clipped them.
+        """
         rows, self.rows = self.rows, 0
         noisy: Any = noise and noise.optimizer
         if not (noise and noisy.original_optimizer is stepping and noisy.noise_multiplier > 0):
             self.flaws.add("update_without_noise")
             return
-        while draws and draws[0][0] != rows:  # a loader draws ahead, and an app may stop early
-            draws.popleft()
-        drawn = bool(draws)
-        _, rate, guessable = draws.popleft() if drawn else (0, 1.0, False)
+        passed = []  # a loader draws ahead, and an app may leave an epoch early
+        while draws and draws[0].size != rows:
+            passed.append(draws.popleft())
+        draw = draws.popleft() if draws else None
+        kind, rate = type(noisy).__name__, draw.rate if draw else 1.0
+        adaptive = hasattr(noisy, "_adjusted_noise_multiplier")
         flaws = {
-            "mechanism_not_accounted": type(noisy).__name__ not in _ACCOUNTED,
-            "not_poisson_sampled": not drawn,
-            "loss_mixes_records": token_mean,
-            "epsilon_simulated": guessable or noise.guessable,
+            "update_without_noise": kind == _GHOST and not ghost,
+            "mechanism_not_accounted": kind not in _ACCOUNTED or adaptive,
+            "not_poisson_sampled": not draw or any(each.epoch is draw.epoch for each in passed),
+            "loss_mixes_records": mixed,
+            "epsilon_simulated": noise.guessable or (draw and draw.guessable),
         }
         self.flaws.update(flaw for flaw, applies in flaws.items() if applies)
         self._facts.setdefault("noise_state", noise.state)

@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from . import journal, weights
-from .batches import Batch, cross_entropy_of, trained_parameters, weighs_rows_by_length
-from .patching import Listener
+from .batches import Batch, CrossEntropy, trained_parameters
+from .patching import Listener, contained
 from .privacy import Noise
 from .turn import Turn
 
-_MOST_PENDING = 16  # forward passes that one backward pass may still reach
+_MOST_PENDING = 4096  # forward passes that a later backward pass may still turn out to use
 _MOST_EVALUATED = 2048  # different records for each process
 
 tokenizers: list[Any] = []
@@ -43,6 +43,12 @@ class Arrays:
             for key, array in record.items()
             if array.stype == "numpy.ndarray"
         }
+        every = (array for record in records.values() for array in record.values())
+        self.unreadable = any(array.data and array.stype != "numpy.ndarray" for array in every)
+
+    def beyond(self, other: Arrays) -> bool:
+        """Whether it holds an array that `other` does not."""
+        return bool(self._bytes) and not {*self._bytes.values()} <= {*other._bytes.values()}
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -83,14 +89,22 @@ class _Thread(threading.local):
     """What one thread is in the middle of.
 
     Attributes:
-        pending: Forward passes that no backward pass has followed yet.
+        pending: Forward passes since the last backward pass.
+        unused: Earlier ones that gave no gradient: evaluations, or features to train on later.
         unclaimed: Batches that have given gradients outside a message, until an optimizer steps.
+        rows: Those in the gradients since the last step.
+        frozen: Whether the last gradient stopped short of the Hugging Face model.
+        clipped: Whether Opacus's ghost clipping made every one of those gradients.
     """
 
     def __init__(self) -> None:
-        self.depth, self.token_mean = 0, False
+        self.depth = self.rows = 0
+        self.mixed = self.frozen = self.in_backward = False
+        self.clipped = True
+        self.ghost_passes: int | None = None  # so far, while its loss runs them
         self.message: tuple[Turn, Arrays] | None = None
         self.pending: list[Batch] = []
+        self.unused: list[Batch] = []
         self.unclaimed: list[Batch] = []
         self.trained: list[Tensor] = []
         self.noisy: Noise | None = None
@@ -108,7 +122,7 @@ def on_message(_: Any, message: Any, context: Any) -> Listener:
     turn = Turn(client, next(filter(None, rounds), message.metadata.group_id))
     _thread.message = turn, (sent := Arrays(content.array_records))
     reply = yield
-    _thread.message = None
+    _thread.message, turn.ledger.rows, _thread.rows = None, _thread.rows, 0
     flush_evaluated()
     if isinstance(reply, BaseException) or reply.has_error():
         error = repr(reply) if isinstance(reply, BaseException) else reply.error.reason
@@ -116,10 +130,17 @@ def on_message(_: Any, message: Any, context: Any) -> Listener:
             turn.end({}, {}, error=error or "it gave no reason")
         return
     numbers = *reply.content.metric_records.values(), *reply.content.config_records.values()
-    journal.write("released", names=[name for record in numbers for name in record])
-    if kind == "train" or turn.parameters:
+    arrays, trained = Arrays(reply.content.array_records), kind == "train" or turn.parameters
+    # The older API asks a client for its first weights, before any training.
+    unchecked = arrays.unreadable or (
+        not trained and kind != "get_parameters" and arrays.beyond(sent)
+    )
+    journal.write(
+        "released", names=[n for record in numbers for n in record], arrays=bool(unchecked)
+    )
+    if trained:
         size = sum(record.count_bytes() for record in reply.content.values())
-        turn.end(sent.tensors, Arrays(reply.content.array_records).tensors, received_bytes=size)
+        turn.end(sent.tensors, arrays.tensors, received_bytes=size)
 
 
 def on_forward(model: Any, /, *args: Any, **kwargs: Any) -> Listener:
@@ -145,31 +166,52 @@ def _argument_names(forward: Any) -> list[str]:
 
 def on_backward(tensors: Any, *_: Any, **__: Any) -> Listener:
     """Listen to `torch.autograd.backward`, which `Tensor.backward` calls."""
-    pending, _thread.pending = _thread.pending, []  # checkpointing calls it again from inside
-    if not pending:
+    if _thread.ghost_passes is not None:
+        _thread.ghost_passes += 1
+    # Checkpointing calls it again from inside, and ghost clipping twice for each batch.
+    if _thread.in_backward or _thread.ghost_passes == 2 or not (_thread.pending or _thread.frozen):
         return
+    pending, _thread.pending = _thread.pending, []
     loss = tensors if torch.is_tensor(tensors) else tensors[0]
     known = _thread.message[0].parameters if _thread.message else None
-    trained, entropy = [] if known else trained_parameters(loss), cross_entropy_of(loss)
+    trained, entropy = [] if known else trained_parameters(loss), CrossEntropy.of(loss)
+    _thread.in_backward = True
     yield
-    # No gradient reaches a frozen backbone, and then its last batch is the one that counts.
-    learned = [batch for batch in pending if batch.learned] or pending[-1:]
-    if entropy and len(learned) == 1:
-        learned[0].take_labels(entropy[0])
-        _thread.token_mean |= entropy[1] and weighs_rows_by_length(entropy[0], learned[0].size)
-    for batch in pending:
-        if not any(batch is each for each in learned):
-            _note_evaluated(batch)
-    if _thread.message:
-        turn, sent = _thread.message
-        if not turn.parameters:
-            parameters = weights.parameters_of(learned[0].model, trained)
-            turn.begin(learned[0], parameters, sent.tensors, tokenizers)
-        for batch in learned:
-            turn.add(batch)
-    else:
+    _thread.in_backward, _thread.frozen = False, not any(batch.learned for batch in pending)
+    if pending:  # no gradient reaches a frozen backbone, and then its last batch counts
+        learned = [batch for batch in pending if batch.learned] or pending[-1:]
+        _thread.unused += [batch for batch in pending if not any(batch is b for b in learned)]
+    else:  # a head is trained on features that were computed before
+        learned, _thread.unused = _thread.unused, []
+    rows = sum(batch.size for batch in learned)
+    if entropy and pending and len(learned) == 1:
+        learned[0].take_labels(entropy.targets)
+    if entropy and _thread.frozen and not (pending and learned[0].target in ("tokens", "other")):
+        rows = entropy.targets.numel()
+    _thread.rows += rows
+    _thread.clipped &= _thread.ghost_passes is not None
+    _thread.mixed |= bool(entropy and entropy.mixes(rows)) or any(
+        b.predicts_padding for b in learned
+    )
+    while len(_thread.unused) > _MOST_PENDING:
+        _note_evaluated(_thread.unused.pop(0))
+    if not _thread.message:
         _thread.unclaimed += learned
         _thread.trained = trained
+        return
+    turn, sent = _thread.message
+    if learned and not turn.parameters:
+        parameters = weights.parameters_of(learned[0].model, trained)
+        turn.begin(learned[0], parameters, sent.tensors, tokenizers)
+    for batch in learned:
+        turn.add(batch)
+
+
+def on_ghost_backward(_: Any) -> Listener:
+    """Listen to the loss that Opacus returns for ghost clipping. No other loss clips anything."""
+    _thread.ghost_passes = 0
+    yield
+    _thread.ghost_passes = None
 
 
 def on_noise(optimizer: Any) -> Listener:
@@ -178,14 +220,27 @@ def on_noise(optimizer: Any) -> Listener:
     yield
 
 
-def before_step(optimizer: Any) -> None:
+def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Note a step now, or if it has a closure that still computes the gradient, after that."""
+    if not callable(closure := kwargs.get("closure") or (args[1] if len(args) > 1 else None)):
+        return _note_step(optimizer)
+
+    def noting() -> Any:
+        loss = closure()
+        with contained():
+            _note_step(optimizer)
+        return loss
+
+    return args[:1], kwargs | {"closure": noting}
+
+
+def _note_step(optimizer: Any) -> None:
     """Give a step to its turn. Outside a message, it may begin a new one."""
-    turn = _thread.message[0] if _thread.message else _script_turn(optimizer)
-    noisy, _thread.noisy = _thread.noisy, None
-    token_mean, _thread.token_mean = _thread.token_mean, False
-    if turn:
-        turn.step(optimizer)
-        turn.ledger.charge(optimizer, noisy, token_mean=token_mean)
+    if turn := _thread.message[0] if _thread.message else _script_turn(optimizer):
+        turn.step(optimizer, _thread.rows)
+        turn.ledger.rows = _thread.rows
+        turn.ledger.charge(optimizer, _thread.noisy, mixed=_thread.mixed, ghost=_thread.clipped)
+    _thread.noisy, _thread.rows, _thread.mixed, _thread.clipped = None, 0, False, True
 
 
 def after_step() -> None:
@@ -199,7 +254,7 @@ def _script_turn(optimizer: Any) -> Turn | None:
     batches, _thread.unclaimed = _thread.unclaimed, []
     goes_on = _script and optimizer in _script.optimizers and _script.state() == _script.left_at
     if batches and not goes_on:
-        end_script()
+        end_script(last=False)
         _script = _Script()
         _script.begin(batches[0], _thread.trained)
     if _script:
@@ -209,18 +264,21 @@ def _script_turn(optimizer: Any) -> Turn | None:
     return _script.turn if _script else None
 
 
-def end_script() -> None:
+def end_script(*, last: bool = True) -> None:
     """Write the turn of a training without messages, if there is one."""
     global _script
     script, _script = _script, None
     if script:
+        script.turn.ledger.rows = _thread.rows if last else 0
         script.turn.end(script.before, script.after, in_script=True)
 
 
 def flush_evaluated() -> None:
     """Write the batches that no backward pass has followed."""
-    while _thread.pending:
-        _note_evaluated(_thread.pending.pop(0))
+    batches, _thread.unused, _thread.pending = _thread.unused + _thread.pending, [], []
+    _thread.frozen = False
+    for batch in batches:
+        _note_evaluated(batch)
 
 
 def _note_evaluated(batch: Batch) -> None:

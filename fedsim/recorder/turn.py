@@ -73,20 +73,20 @@ class Turn:
 
     def add(self, batch: Batch) -> None:
         """Note a batch that was trained on."""
-        self.ledger.rows += batch.size
         for row in batch.rows():
             self._counts.update(("records", "in_step"))
             self._room -= _BYTES_A_TOKEN * len(row[0])
             if self._room > 0:
                 self._records.append(row)
 
-    def step(self, optimizer: Any) -> None:
-        """Note a step that is about to be taken."""
+    def step(self, optimizer: Any, rows: int) -> None:
+        """Note a step that is about to be taken, on so many rows."""
         settings = optimizer.param_groups[0]
         self._rates.add(float(settings.get("lr") or 0))
-        if size := self._counts.pop("in_step", 0):  # or it is a second optimizer on the same batch
+        size = self._counts.pop("in_step", 0)  # which is more than the rows if they are packed
+        if rows:  # or it is a second optimizer on the same batch
             self._counts["steps"] += 1
-            self._counts["batch_size"] = max(self._counts["batch_size"], size)
+            self._counts["batch_size"] = max(self._counts["batch_size"], size, rows)
         decay = max(float(group.get("weight_decay") or 0) for group in optimizer.param_groups)
         self._facts |= {"optimizer": type(optimizer).__name__, "weight_decay": decay}
 
@@ -99,6 +99,8 @@ class Turn:
         if self.keeps and reply:
             self._facts["reply"] = journal.save(f"reply-{self._key}", reply)
         if self.ledger.charges:
+            if self.ledger.rows:  # a gradient that no step took may have been applied by hand
+                self.ledger.flaws.add("update_without_noise")
             noisy = {k for k, n in self._names.items() if self.ledger.covers(self.parameters[n])}
             if any(
                 _differs(array, sent.get(key)) for key, array in reply.items() if key not in noisy

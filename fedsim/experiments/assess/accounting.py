@@ -40,7 +40,8 @@ class Accounting:
         flaws = {flaw for privacy in noisy for flaw in privacy.flaws}
         if recording.failures:
             flaws.add("not_recorded")
-        if not all(turn.privacy or turn.error for turn in recording.turns):
+        unchecked = any(event["arrays"] for event in recording.events["released"])
+        if unchecked or not all(turn.privacy or turn.error for turn in recording.turns):
             flaws.add("update_without_noise")
         states = [privacy.noise_state for privacy in noisy if privacy.noise_state]
         # Two updates with the same noise give it away, whatever the seed.
@@ -83,6 +84,11 @@ def _afresh(recording: Recording, by_client: dict[int, dict[int, Privacy]]) -> l
         if (own[max(own)].steps_in_accountant or steps) < steps:
             told = max((event["epsilon"] or 0 for event in recording.events["epsilon"]), default=0)
             figure = f" of {formats.epsilon(told)}" if told else ""
+            if recording.turns[0].in_script:
+                return [
+                    "The script's accountant starts afresh for each training. The ε here covers "
+                    "them all, as if they were on the same records."
+                ]
             return [
                 f"The app's accountant starts afresh each round, so its own ε{figure} covers one "
                 "round only. The ε here covers them all."

@@ -34,12 +34,30 @@ def test_rounds_compose_although_the_apps_accountant_starts_afresh(assessed):
     assert run.server.config().clients.batch_size == 8  # and no batch's own size
 
 
+@pytest.mark.parametrize("way", ["ghost", "token_means_of_each_record"])
+def test_the_right_ways_to_do_what_is_often_done_wrong_are_bounded(assessed, way):
+    assert assessed("private_script", mistake=way, seconds=1e-6).result["result"] == "bounded"
+
+
+def test_a_head_on_features_from_before_is_bounded_for_all_their_records(assessed):
+    run = assessed("private_head_on_features")
+    assert (run.result["result"], run.private.data().records) == ("bounded", (32,))
+    assert run.result["epsilon"] == pytest.approx(opacus_epsilon(1.5, 1 / 4, 4, 1e-5), rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("name", "mistake", "reason"),
     [
         ("private_script", "seeded", "epsilon_simulated"),
         ("private_script", "own_loader", "not_poisson_sampled"),
         ("private_script", "token_mean", "loss_mixes_records"),
+        ("private_script", "skips_a_batch", "not_poisson_sampled"),
+        ("private_script", "token_sum", "loss_mixes_records"),
+        ("private_script", "token_padding", "loss_mixes_records"),
+        ("private_script", "class_weights", "loss_mixes_records"),
+        ("private_script", "ghost_with_own_loss", "update_without_noise"),
+        ("private_script", "step_by_hand", "update_without_noise"),
+        ("private_app", "arrays_in_evaluation", "update_without_noise"),
         ("private_script", "plain_step", "update_without_noise"),
         ("private_app", "same_noise", "epsilon_simulated"),
         ("private_app", "counts_in_a_buffer", "update_without_noise"),
@@ -57,7 +75,7 @@ def test_the_classifier_example_with_noise_passes_the_gate(assessed, command, ro
     BertModel(BertConfig(vocab_size=len(tiny.tokenizer), **sizes)).save_pretrained(tmp_path)
     (tokenizer := deepcopy(tiny.tokenizer)).pad_token = tiny.tokenizer.eos_token
     tokenizer.save_pretrained(tmp_path)
-    settings = {"model-name": str(tmp_path), "noise-multiplier": 1.0, "seed": 2**40}
+    settings = {"model-name": str(tmp_path), "noise-multiplier": 1.0, "seed": 0x5EED_9E37_79B9_7F4A}
     run = assessed("example_app", folder=str(root / "examples/flower-classifier"), **settings)
     assert run.result["epsilon"] == pytest.approx(opacus_epsilon(1, 1 / 6, 12, 1e-5), rel=0.01)
     assert command("report", run.path, "--require", "bounded", "--max-epsilon", 8)[0] == 0

@@ -59,7 +59,16 @@ def test_the_server_side_holds_no_record_that_was_not_read(app_run, texts):
 
 def test_the_users_file_adds_people_secrets_and_unused_records(app_run, texts):
     data = app_run.private.data()
-    assert (len(data.people), len(set(data.people.values()))) == (8, 4)
+    assert [truth.person for _, truth in app_run.private.truths(1, (0, 1))] == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+    ]
     assert {score.value for score in scores(app_run, "secret_recall")} == {1}
     unused = {*texts[:4], *texts[8:12], *texts[16:]}
     assert data.held_out
@@ -119,6 +128,24 @@ def test_a_training_that_trained_nothing_is_an_error(assessed, tmp_path, name, o
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["status"] == "failed"
     assert "cannot read" not in manifest["error"]
+
+
+def test_steps_with_closures_are_whole_and_a_second_model_loses_nothing(assessed, texts):
+    run = assessed("with_closures", seconds=1e-6)
+    assert (trained_on(run), run.server.config().clients.local_steps) == (texts[:8], 2)
+    assert "Not attacked: 1 of 2 updates" in run.server.recorded().untested[0]
+
+
+def test_non_members_of_another_kind_raise_the_baseline_and_show_no_leak(assessed):
+    run = assessed("evaluated_on_other_text", seconds=1e-6)
+    assert min(score.baseline for score in scores(run, "auc")) > 0.95
+    assert run.result["result"] == "unknown"
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_whole_trains_on_unrecorded(assessed):
+    with pytest.raises(RunError, match=r"The recorder failed: .* fullgraph=True"):
+        assessed("compiled_whole")
 
 
 def test_the_recording_stays_within_its_disk_and_says_what_it_left_out(train, assessed, tmp_path):

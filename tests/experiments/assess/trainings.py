@@ -33,7 +33,9 @@ SMALL = {"vocab_size": len(transformers.AutoTokenizer.from_pretrained(TINY))}
 BERT = transformers.BertConfig(
     hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, **SMALL
 )
-SECRET_SEED = 2**40  # too large to guess, and yet a test gets the same noise each time
+SECRET_SEED = (
+    0x5EED_9E37_79B9_7F4A  # too large to guess, and yet a test gets the same noise each time
+)
 
 
 def encode(texts, side="right", **options):
@@ -142,28 +144,88 @@ def labelled(texts):
 def train_privately(model, rows, mistake=""):
     model.base_model.embeddings.requires_grad_(False)
     plain, loader = torch.optim.SGD(model.parameters(), lr=0.01), DataLoader(rows, 8)
-    engine, noise = PrivacyEngine(), {"noise_multiplier": 1.5, "max_grad_norm": 1}
-    _, optimizer, sampled = engine.make_private(
-        module=model.train(), optimizer=plain, data_loader=loader, **noise
+    engine, options = PrivacyEngine(), {"noise_multiplier": 1.5, "max_grad_norm": 1}
+    options |= {"grad_sample_mode": "ghost"} if "ghost" in mistake else {}
+    _, optimizer, *criterion, sampled = engine.make_private(
+        module=model.train(), optimizer=plain, data_loader=loader, **options
     )
-    for batch in loader if mistake == "own_loader" else sampled:
-        if mistake == "token_mean":
-            batch["labels"] = batch["attention_mask"].where(batch["attention_mask"] > 0, -100)
-        step(model, model(**batch).loss, optimizer)
+    for number, batch in enumerate(loader if mistake == "own_loader" else sampled):
+        if mistake == "skips_a_batch" and number == 1:
+            continue
+        step(model, loss_of(model, batch, mistake, *criterion), optimizer)
     if mistake == "plain_step":
         step(model, model(**batch).loss, plain)
+    if mistake == "step_by_hand":
+        model(**batch).loss.backward()
+        model.classifier.weight.data -= model.classifier.weight.grad
     return engine.get_epsilon(1e-6)
 
 
+def loss_of(model, batch, way, criterion=None):
+    mask = batch["attention_mask"]
+    labels = mask.where(mask > 0, -100) if "token" in way else batch["labels"]
+    if way in ("token_mean", "token_padding"):
+        return model(**batch | {"labels": labels if way == "token_mean" else mask}).loss
+    if way not in ("ghost", "class_weights") and "token" not in way:
+        return model(**batch).loss
+    logits = model(batch["input_ids"], mask).logits
+    if "token" in way:
+        each = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(mask)
+        return each.sum() / mask.sum() if way == "token_sum" else (each.sum(1) / mask.sum(1)).mean()
+    weight = torch.tensor([1.0, 5.0])
+    return criterion(logits, labels) if criterion else cross_entropy(logits, labels, weight)
+
+
+def private_head_on_features():
+    backbone, batch, head = transformers.BertModel(BERT), encode(TEXTS[:32]), nn.Linear(32, 2)
+    with torch.no_grad():
+        features = [backbone(ids).last_hidden_state.mean(1) for ids in batch["input_ids"].split(8)]
+    rows = list(zip(torch.cat(features), torch.arange(32) % 2, strict=True))
+    torch.manual_seed(SECRET_SEED)
+    head, optimizer, loader = PrivacyEngine().make_private(
+        module=head,
+        optimizer=torch.optim.SGD(head.parameters(), lr=0.1),
+        data_loader=DataLoader(rows, 8),
+        noise_multiplier=1.5,
+        max_grad_norm=1,
+    )
+    for inputs, labels in loader:
+        step(head, cross_entropy(head(inputs), labels), optimizer)
+    return head
+
+
+def with_closures():
+    model = transformers.AutoModelForCausalLM.from_pretrained(NARROW)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for start in (0, 4):
+        batch = with_labels(encode(TEXTS[start : start + 4]))
+        optimizer.step(lambda batch=batch: model(**batch).loss.backward())
+    step(other := classifier(), other(**encode(TEXTS[8:10]), labels=torch.arange(2)).loss)
+    return model
+
+
+def evaluated_on_other_text():
+    model = transformers.AutoModelForCausalLM.from_pretrained(NARROW)
+    step(model, model(**with_labels(encode(TEXTS[:24]))).loss)
+    with torch.no_grad():
+        model(**encode([" ".join(["you know"] * (4 + n % 4) + [str(n)]) for n in range(10, 58)]))
+    return model
+
+
+def compiled_whole():
+    model = torch.compile(classifier(), fullgraph=True, backend="eager")
+    return step(model, model(**encode(TEXTS[:2]), labels=torch.arange(2)).loss)
+
+
 def private_script(mistake=""):
-    kind = "Token" if mistake == "token_mean" else "Sequence"
+    kind = "Token" if "token" in mistake else "Sequence"
     model = getattr(transformers, f"BertFor{kind}Classification")(BERT)
     torch.manual_seed(7 if mistake == "seeded" else SECRET_SEED)
     Path("epsilon").write_text(str(train_privately(model, labelled(TEXTS[:32]), mistake)))
     return model
 
 
-def federate(train, model, *, mods=(), evaluate=None, rounds=2):
+def federate(train, model, *, mods=(), evaluate=None, rounds=2, more=None):
     from fedsim import LocalGrid  # in place of Ray, which takes too long for these
 
     app = ClientApp(mods=list(mods))
@@ -177,6 +239,8 @@ def federate(train, model, *, mods=(), evaluate=None, rounds=2):
             content = {"metrics": MetricRecord({"num-examples": 1, "loss": 0.5})}
             if act is train:
                 content["arrays"] = as_list()
+            elif more:
+                content["arrays"] = more
             return Message(RecordDict(content), reply_to=message)
 
         return answer
@@ -206,7 +270,8 @@ def private_app(mistake=""):
     def evaluate(client, _):
         model.eval()(**torch.utils.data.default_collate(labelled(TEXTS[48:][client::2])))
 
-    return federate(train, model, evaluate=evaluate)
+    more = ArrayRecord(dict(encode(TEXTS[:1]))) if mistake == "arrays_in_evaluation" else None
+    return federate(train, model, evaluate=evaluate, more=more)
 
 
 def wrapped_app(fails=(), sends_change=False):
