@@ -96,6 +96,13 @@ def test_report_rebuilds_the_same_page(command, leak_run, tmp_path):
     assert (copy / "report.html").read_bytes() == leak_run.report.read_bytes()
 
 
+def test_epsilon_gives_the_noise_for_a_budget(command):
+    steps = "--sample-rate", 0.01, "--steps", 1000, "--json"
+    found = json.loads(command("epsilon", "--epsilon", 1.83, *steps)[1])
+    assert found["noise_multiplier"] == pytest.approx(1, rel=0.01)
+    assert found["epsilon"] <= 1.83
+
+
 def test_epsilon_prints_one_json_value(command):
     _, out, _ = command("epsilon", "--sample-rate", 1, "--noise", 1, "--steps", 1, "--json")
     assert json.loads(out)["epsilon"] == pytest.approx(4.377, abs=0.02)
