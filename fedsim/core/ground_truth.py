@@ -1,7 +1,5 @@
 """What the clients really had. No attack ever gets it."""
 
-import hashlib
-from collections.abc import Iterable
 from typing import TypeAlias
 
 from pydantic import Field
@@ -9,16 +7,19 @@ from pydantic import Field
 from fedsim.core.frozen import Frozen
 
 _Ids: TypeAlias = tuple[int, ...]
-ExampleRow: TypeAlias = tuple[_Ids, int | None] | tuple[_Ids, int | None, int]
-"""A record's token ids, its class, and any index at which its loss starts."""
+ExampleRow: TypeAlias = (
+    tuple[_Ids, int | None] | tuple[_Ids, int | None, int] | tuple[_Ids, int | None, int, int]
+)
+"""A record's token ids, its class, any index at which its loss starts, and any person."""
 
 
 class GroundTruth(Frozen):
-    """A record as the model read it."""
+    """A record as the model read it, with a number for whom it is about if that is known."""
 
     ids: tuple[int, ...]
     text: str
     label: int | None = None
+    person: int | None = None
 
 
 class Candidate(GroundTruth):
@@ -46,14 +47,3 @@ class Canary(Frozen):
     def text(self) -> str:
         """The whole record."""
         return f"{self.prefix}{self.secret}."
-
-
-def digest(ids: _Ids) -> str:
-    """Return a short key for a record."""
-    return hashlib.blake2b(repr(ids).encode(), digest_size=8).hexdigest()
-
-
-def number_people(records: Iterable[tuple[_Ids, str | None]]) -> dict[str, int]:
-    """Return a number for the person of each record that has one, by the record's `digest`."""
-    numbers: dict[str, int] = {}
-    return {digest(ids): numbers.setdefault(name, len(numbers)) for ids, name in records if name}

@@ -27,6 +27,7 @@ from fedsim.models import four_bit, tiny
 from fedsim.models.families.registry import adapter_for, dropout_rates, is_bidirectional
 from fedsim.models.lora import SETTINGS_KEY, add_lora, has_lora, remove_lora
 from fedsim.models.model import Model
+from fedsim.models.pooling import HEAD_ONLY_KEY, POOLING_KEY, pooling_of
 from fedsim.models.templating import TEMPLATE_KEY
 from fedsim.models.untrusted import ADAPTER_CONFIG, check_ids, fetching_only, holding, read_config
 from fedsim.models.weight_files import weight_files
@@ -53,6 +54,8 @@ def load_model(
     template: str | None = None,
     loss: Loss | None = None,
     quantize: FourBit | None = None,
+    pooled: bool = False,
+    head_only: bool = False,
 ) -> Model:
     """Load a model on the CPU. Pickled weights and remote code are refused.
 
@@ -70,10 +73,13 @@ def load_model(
         template: For instruction tuning, as a config's `data.template`.
         loss: As a config's `data.loss`.
         quantize: As a config's `model.quantize`.
+        pooled: As a config's `model.pooled`. A model that was saved so stays so.
+        head_only: As a config's `model.head_only`.
     """
     given = {"name": name, "task": task, "dropout": dropout, "tied": tied, "dtype": dtype}
     from_peft = hasattr(lora, "peft_type")
     given |= {"lora": None if from_peft else lora, "quantize": quantize}
+    given |= {"pooled": pooled, "head_only": head_only}
     if quantize and lora is None:
         raise InputError("model.quantize: only a frozen base can be in 4 bits. Set model.lora too.")
     settings = validate(ModelConfig, given, under="model")
@@ -84,7 +90,12 @@ def load_model(
             _tie(network, tied=tied)
         if from_peft or settings.lora:
             add_lora(network, settings.lora or lora)
-    model = Model(network.eval(), tokenizer, adapter_for(network.config, family))
+        model = Model(network.eval(), tokenizer, adapter_for(network.config, family))
+        if (pooled or head_only) and not hasattr(network.config, POOLING_KEY):
+            network.config.update({POOLING_KEY: pooling_of(name)})
+            model.parameter(model.adapter.head).zero_()  # whatever it knew was of other features
+        if head_only:
+            network.config.update({HEAD_ONLY_KEY: True})
     if template or loss == "response":
         model.use_template(template, loss)
     return model
@@ -236,7 +247,8 @@ def _load(settings: ModelConfig, labels: Sequence[str] | None) -> tuple[Any, Any
             )
         tokenizer = tokenizer_of(name)
 
-    vars(config).pop(TEMPLATE_KEY, None)  # that of the run that saved it
+    for key in (TEMPLATE_KEY, HEAD_ONLY_KEY):  # those of the run that saved it
+        vars(config).pop(key, None)
     text = config.get_text_config()
     text.update(dict.fromkeys(dropout_rates(config), settings.dropout))
     if getattr(text, "pad_token_id", None) is None:

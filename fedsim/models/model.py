@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedsim.core.config.schema import Loss, Task
 from fedsim.core.errors import InputError, NotApplicable
-from fedsim.core.ground_truth import ExampleRow
+from fedsim.core.ground_truth import ExampleRow, GroundTruth
 from fedsim.core.template import PLANTED_PROMPT, Template
-from fedsim.core.update import Arrays
+from fedsim.core.update import Arrays, fingerprint
 from fedsim.models import tiny
 from fedsim.models.families.base import Adapter, Decoder
 from fedsim.models.families.registry import adapter_for, dropout_rates, is_bidirectional
-from fedsim.models.lora import adapter_parameters, has_lora, merged
+from fedsim.models.lora import adapter_parameters, has_lora, head_modules, merged
+from fedsim.models.pooling import HEAD_ONLY_KEY, POOLING_KEY, pool, remembered
 from fedsim.models.templating import TEMPLATE_KEY, encode_turns, resolve_template, start_token
 
 STAND_IN_KEY = "fedsim_stand_in"
@@ -32,16 +33,30 @@ _UNLIMITED = 2**16  # tokens, for a model that has no positions to run out of
 
 @dataclass(frozen=True)
 class Example:
-    """A record as the model reads it. Tokens before `loss_from` are read, but not predicted."""
+    """A record as the model reads it. Tokens before `loss_from` are read, but not predicted.
+
+    Records about one person have the same number in `person`. An attack's candidates have none.
+    """
 
     ids: tuple[int, ...]
     label: int | None = None
     loss_from: int = 0
+    person: int | None = None
 
     @property
     def row(self) -> ExampleRow:
         """It as files hold it."""
+        if self.person is not None:
+            return self.ids, self.label, self.loss_from, self.person
         return (self.ids, self.label, self.loss_from) if self.loss_from else (self.ids, self.label)
+
+
+def by_person(examples: Iterable[Example]) -> list[list[int]]:
+    """Return the indices of each person's examples. One without a person is a person of its own."""
+    groups: dict[object, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault((index,) if example.person is None else example.person, []).append(index)
+    return list(groups.values())
 
 
 RecordLike: TypeAlias = Example | str | tuple[str, str] | tuple[str, int]
@@ -134,9 +149,25 @@ class Model:
         names = dict(self.network.named_parameters()) if names is None else names
         return {k: self.parameter(k).to("cpu", torch.float32, copy=True).numpy() for k in names}
 
+    @property
+    def head_only(self) -> bool:
+        """Whether all but the last layer is frozen."""
+        return getattr(self.network.config, HEAD_ONLY_KEY, False)
+
+    @property
+    def _last_layer(self) -> tuple[str, ...]:
+        start = self.adapter.head.removesuffix("weight")
+        return tuple(k for k, _ in self.network.named_parameters() if k.startswith(start))
+
+    @cached_property
+    def _backbone(self) -> str:
+        return fingerprint(self.weights(self.base)) + getattr(self.network.config, POOLING_KEY)
+
     @cached_property
     def own(self) -> tuple[str, ...]:
-        """The parameters that a run stores: under LoRA the adapter's, and else all."""
+        """The parameters that a run stores: a head alone, LoRA's adapter, or else all."""
+        if self.head_only:
+            return self._last_layer
         if has_lora(self.network):
             return adapter_parameters(self.network)
         return tuple(dict(self.network.named_parameters()))
@@ -149,6 +180,8 @@ class Model:
 
     def set_weights(self, weights: Arrays) -> None:
         """Overwrite the named parameters."""
+        if "_backbone" in vars(self) and weights.keys() - set(self.own):
+            del self._backbone
         for name, array in weights.items():
             self.parameter(name).copy_(torch.tensor(array))
 
@@ -168,6 +201,10 @@ class Model:
         if has_lora(self.network):
             excluded = {name for name in everything if ".lora_" not in name}
             excluded -= set(head if self.task == "classification" else ())
+        if hasattr(self.network.config, POOLING_KEY):  # the layers that it passes by
+            passed = tuple(f"{module}." for module in head_modules(self.network))
+            excluded |= {k for k in everything if self.head_only or k.startswith(passed)}
+            excluded -= set(self._last_layer)
         for entry in frozen:
             names = parts.get(entry) or [name for name in everything if fnmatchcase(name, entry)]
             if not names:
@@ -248,6 +285,11 @@ class Model:
             list(ids), skip_special_tokens=not self.template, clean_up_tokenization_spaces=False
         )
 
+    def truth(self, example: Example) -> GroundTruth:
+        """Return an example with its text."""
+        text = self.decode(example.ids)
+        return GroundTruth(ids=example.ids, text=text, label=example.label, person=example.person)
+
     def predict(self, batch: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """Run the network on a padded batch.
 
@@ -257,21 +299,44 @@ class Model:
         """
         if hasattr(self.network.config, STAND_IN_KEY):
             raise NotApplicable("it needs the model's own head and loss, which fedsim cannot run")
-        device = self.network.device
-        rows = [torch.tensor(example.ids, device=device) for example in batch]
-        padded = pad_sequence(rows, batch_first=True, padding_value=_IGNORED)
-        real = padded != _IGNORED
-        given = {"attention_mask": real.long()}
-        if self.adapter.positions and not self.adapter.first_position:
-            # One row an example, or per-example gradients of the positions get mixed.
-            given["position_ids"] = torch.arange(real.shape[1], device=device).repeat(len(batch), 1)
-        ids = padded.where(real, self.network.config.get_text_config().pad_token_id or 0)
-        logits = self.network(input_ids=ids, **given, use_cache=False).logits.float()
+        network, device = self.network, self.network.device
+        records = [example.ids for example in batch]
+        if hasattr(network.config, POOLING_KEY):
+            if self.head_only:
+                features = remembered(self._backbone, records, self._embed).to(device)
+            else:
+                features = self._embed(records)
+            logits = network.get_submodule(self.adapter.head.removesuffix(".weight"))(features)
+        else:
+            padded, inputs = self._inputs(records)
+            logits = network(**inputs).logits
         if self.task == "classification":
-            return logits[:, None], torch.tensor([[e.label] for e in batch], device=device)
+            return logits.float()[:, None], torch.tensor([[e.label] for e in batch], device=device)
         for row, example in zip(padded, batch, strict=True):
             row[: example.loss_from] = _IGNORED
-        return logits, nn.functional.pad(padded[:, 1:], (0, 1), value=_IGNORED)
+        return logits.float(), nn.functional.pad(padded[:, 1:], (0, 1), value=_IGNORED)
+
+    def _inputs(self, records: Sequence[tuple[int, ...]]) -> tuple[Tensor, dict[str, Any]]:
+        """Return the records padded with `_IGNORED`, and the network's arguments for them."""
+        device = self.network.device
+        rows = [torch.tensor(ids, device=device) for ids in records]
+        padded = pad_sequence(rows, batch_first=True, padding_value=_IGNORED)
+        real = padded != _IGNORED
+        ids = padded.where(real, self.network.config.get_text_config().pad_token_id or 0)
+        inputs: dict[str, Any] = {
+            "input_ids": ids,
+            "attention_mask": real.long(),
+            "use_cache": False,
+        }
+        if self.adapter.positions and not self.adapter.first_position:
+            # One row an example, or per-example gradients of the positions get mixed.
+            inputs["position_ids"] = torch.arange(real.shape[1], device=device).repeat(len(rows), 1)
+        return padded, inputs
+
+    def _embed(self, records: Sequence[tuple[int, ...]]) -> Tensor:
+        inputs = self._inputs(records)[1]
+        states = self.adapter.body(**inputs).last_hidden_state
+        return pool(self.network.config, states, inputs["attention_mask"])
 
     def losses(self, batch: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """Return each example's summed cross-entropy, and its number of predictions."""

@@ -97,11 +97,25 @@ class ModelConfig(Settings):
     lora: LoraConfig | None = None
     """Train only LoRA matrices, and a classifier's head. `{}` takes the defaults. It needs the
     `[lora]` extra, and the saved model is a peft adapter."""
+    head_only: bool = False
+    """Train only a classifier's last layer, on `pooled` features that are computed once."""
+    pooled: bool = False
+    """Classify the text's embedding: the tokens pooled as a sentence encoder was trained to, or
+    else their mean. Otherwise transformers' own head reads one token."""
     family: PluginName | None = None
     """A plug-in that says where the model's layers are. Unset: the one named as its type."""
     quantize: FourBit | None = None
     """Round LoRA's base to 4 bits as bitsandbytes does: `nf4` or `fp4`, with `_double` for double
     quantization. Unset: as the model's own config says."""
+
+    @model_validator(mode="after")
+    def _one_head(self) -> Self:
+        key = "head_only" if self.head_only else "pooled"
+        if (self.head_only or self.pooled) and self.task != "classification":
+            raise ValueError(f"'{key}' is for classifiers; set 'task' to classification")
+        if self.head_only and (self.lora or self.dropout):
+            raise ValueError("'head_only' leaves the rest as it is; remove 'lora' and 'dropout'")
+        return self
 
     @property
     def any_dropout(self) -> float:
@@ -123,6 +137,8 @@ class DataConfig(Settings):
 
     source: Annotated[str, Anchor(_data_source)] = Field("messages", min_length=1)
     """`messages` or `instructions` (built in), a file, a folder, or `hf:NAME`."""
+    test: Annotated[str, Anchor(_data_source)] | None = Field(None, min_length=1)
+    """A second source, read in the same way, to measure quality on. Nothing is then held out."""
     text: Columns | None = None
     """The text column: a name, or a number from 1 if the file has no header. A list of them is
     joined by line breaks, and a template such as `"{question} {answer}"` is filled in."""
@@ -139,7 +155,8 @@ class DataConfig(Settings):
     secret: Column | None = None
     """A column with a secret that the record holds, such as a case number. It is scored apart."""
     person: Column | None = None
-    """The column that says whom a record is about. The assessment then counts people."""
+    """The column that says whom a record is about. A person's records then stay together, and
+    DP-SGD and membership tests are for people."""
     label: str | PositiveInt | None = None
     """The label column, for classification and `dirichlet`."""
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
@@ -170,14 +187,14 @@ class DataConfig(Settings):
     held_out: float = Field(0.1, gt=0, lt=1)
     """Share of records that no client gets, for utility and baselines."""
     max_held_out: PositiveInt = 128
-    """At most this many records are held out."""
+    """At most this many records are held out. Of `test`, 10,000 are used if this is unset."""
     plant: tuple[str, ...] = ()
     """Extra sentences for client 0, with the first label. Without DP-SGD they come first."""
     canaries: CanariesConfig | None = None
     """Plant secrets, and try to extract them. `{}` takes the defaults."""
     candidates: Annotated[int, Field(ge=2)] | None = None
-    """Members to test. As many non-members are taken out of training. Unset: a third of the
-    records, up to 500, if an attack needs them."""
+    """Members to test, records or people. As many non-members are taken out of training. Unset: a
+    third, up to 500, if an attack needs them."""
     withhold_members: bool = False
     """A control: train on no candidate, so that every membership attack should fail."""
 
@@ -263,7 +280,8 @@ class ClientsConfig(Settings):
     fraction: float = Field(1.0, gt=0, le=1)
     """Share sampled each round, rounded and at least one. Under `dp_fedavg`, each one's chance."""
     batch_size: PositiveInt = 8
-    """Records in a step, or under DP-SGD their expected number. Epochs run on across rounds."""
+    """Records in a step. Epochs run on across rounds. Under DP-SGD it is the expected number of
+    records or people, and if it is not given, a run picks one that outweighs the noise."""
     local_steps: int = Field(1, gt=0, le=1_000_000)
     """Steps in a round."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
