@@ -1,21 +1,24 @@
 """From the `data` settings to each client's examples and a held-out set."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
 from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
-from fedsim.core.ground_truth import Canary, Candidate, number_people
+from fedsim.core.ground_truth import Canary, Candidate
 from fedsim.core.seeds import derive_seed
 from fedsim.data import partition
 from fedsim.data.canaries import canary_examples, make_canaries
 from fedsim.data.candidates import Draw, draw_candidates
-from fedsim.data.encoding import RecordEncoder
+from fedsim.data.encoding import RecordEncoder, with_people
+from fedsim.data.held_out import Weights, hold_out, read_test, weights_by_client
 from fedsim.data.instructions import generate_instructions
 from fedsim.data.messages import generate_messages
+from fedsim.data.partition import Person
 from fedsim.data.readers.sources import (
     SourceContents,
     read_generated,
@@ -23,7 +26,7 @@ from fedsim.data.readers.sources import (
     require_applicable,
 )
 from fedsim.data.records import Instruction, Record
-from fedsim.models.model import Example, Model
+from fedsim.models.model import Example, Model, by_person
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,9 @@ class Dataset:
         empty: Rows of the source that had no text.
         notes: What its reader decided for the user.
         secrets: Those in the records, and under a template the canaries' and `data.plant`.
-        people: Each record's person, as `number_people` gives them.
+        members: How many of the candidates, or of their people, are members.
+        most_of_a_person: The most records that one person has.
+        by_client: How much each held-out record counts in a client's own quality.
     """
 
     shards: tuple[Shard, ...]
@@ -64,7 +69,9 @@ class Dataset:
     empty: int = 0
     notes: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
-    people: dict[str, int] = field(default_factory=dict)
+    members: int = 0
+    most_of_a_person: int = 1
+    by_client: dict[int, Weights] = field(default_factory=dict)
 
 
 def load_records(config: Config) -> SourceContents:
@@ -143,8 +150,14 @@ def partition_records(
         if crowded:
             fix = "The template and the prompts fill data.max_tokens. Raise it"
         raise InputError(f"data.source: {data.source} has {len(usable)} usable records. {fix}.")
-    examples = [encoder.cut(example) for _, example in usable]
-    held_out, kept = _hold_out(config, [record for record, _ in usable])
+    examples = with_people((record, encoder.cut(example)) for record, example in usable)
+    sources, people = [record for record, _ in usable], by_person(examples)
+    if data.test:
+        tested = read_test(data, encoder, records)
+    else:
+        taken = hold_out(data, people, sources)
+        tested = [(sources[index], examples[index]) for person in taken for index in person]
+        people = _without(people, {person[0] for person in taken})
 
     label = 0 if encoder.classes else None
     extra = tuple(replace(model.example(text), label=label) for text in data.plant)
@@ -156,19 +169,15 @@ def partition_records(
             )
     draw = Draw()
     if membership or data.candidates:
-        owners = {index: usable[index][0].client for index in kept}
-        draw = draw_candidates(config, [*examples, *extra], owners)
-    absent = {i for i, member in draw.members.items() if data.withhold_members or not member}
-    kept = [index for index in kept if index not in absent]
+        owners = [record.client for record in sources]
+        draw = draw_candidates(config, [*examples, *extra], people, owners)
 
-    partitions = _split(config, [usable[index][0] for index in kept])
-    holder = {
-        kept[index]: client for client, partition in enumerate(partitions) for index in partition
-    }
+    partitions = _split(config, sources, _without(people, draw.absent))
+    holder = {index: client for client, partition in enumerate(partitions) for index in partition}
     canaries = make_canaries(config)
     secret = canary_examples(config, canaries, model, clients=len(partitions))
     shards = [
-        Shard((*(examples[kept[index]] for index in partition), *secret[client]))
+        Shard((*(examples[index] for index in partition), *secret[client]))
         for client, partition in enumerate(partitions)
     ]
     shards[0] = Shard(extra + shards[0].examples, planted=len(extra))
@@ -184,20 +193,27 @@ def partition_records(
     secrets = [record.secret for record in records]
     if model.template:  # where a planted sentence is only a part of its record
         secrets += [*data.plant, *(canary.secret.strip() for canary in canaries)]
-    about = [(r.secret, r.person) for r in records if r.secret or r.person]
+    about: list[object] = [(r.secret, r.person) for r in records if r.secret or r.person]
+    about += tested if data.test else ()
     return Dataset(
         shards=tuple(shards),
-        held_out=tuple(examples[index] for index in held_out),
+        held_out=tuple(example for _, example in tested),
         too_short=len(encoded) - len(usable) - crowded,
         cut=cut,
         sha256=hashlib.sha256(repr((records, data.plant, *about)).encode()).hexdigest(),
         candidates=tuple(candidates),
+        members=draw.count,
+        most_of_a_person=max(map(len, people)),
         duplicates=draw.duplicates,
         canaries=canaries,
         empty=reading.empty,
         notes=(*_cutting_notes(encoder, usable, crowded), *reading.notes),
         secrets=tuple(sorted(set(filter(None, secrets)))),
-        people=number_people((e.ids, r.person) for (r, _), e in zip(usable, examples, strict=True)),
+        by_client=weights_by_client(
+            config,
+            [[sources[index] for index in own] for own in partitions],
+            [r for r, _ in tested],
+        ),
     )
 
 
@@ -222,41 +238,34 @@ def _cutting_notes(
     return [f"{n:,} of the records {what} data.max_tokens." for what, n in effects.items() if n]
 
 
-def _hold_out(config: Config, records: list[Record]) -> tuple[list[int], list[int]]:
-    """Return the held-out and the remaining indices. No owner loses their last record."""
-    wanted = min(max(1, round(config.data.held_out * len(records))), config.data.max_held_out)
-    left = Counter(record.client for record in records)
-    held_out: list[int] = []
-    kept: list[int] = []
-    for index, record in enumerate(records):
-        take = len(held_out) < wanted and left[record.client] > 1
-        left[record.client] -= take
-        (held_out if take else kept).append(index)
-    if not held_out:
-        raise InputError("data.client: every client has one record, so none can be held out.")
-    return held_out, kept
+def _without(people: list[Person], first_records: set[int]) -> list[Person]:
+    return [person for person in people if person[0] not in first_records]
 
 
-def _split(config: Config, records: list[Record]) -> list[list[int]]:
+def _split(config: Config, records: list[Record], people: list[Person]) -> list[list[int]]:
+    """Return each client's records. Unless the data names the clients, a person goes to one."""
     count = config.clients.count
     if records[0].client is not None:
-        partitions = partition.by_owner([record.client or "" for record in records])
-        if "count" in config.clients.model_fields_set and count != len(partitions):
+        people = [[index] for index in sorted(chain.from_iterable(people))]
+        shares = partition.by_owner([records[index].client or "" for (index,) in people])
+        if "count" in config.clients.model_fields_set and count != len(shares):
             raise InputError(
-                f"clients.count: is {count}, but the data names {len(partitions)} clients. "
-                f"Set it to {len(partitions)}, or remove it."
+                f"clients.count: is {count}, but the data names {len(shares)} clients. "
+                f"Set it to {len(shares)}, or remove it."
             )
-        return partitions
-    if count > len(records):
+    elif count > len(people):
         raise InputError(
-            f"clients.count: {count} clients, but only {len(records)} records are left after "
-            f"holding some out. Lower it to {len(records)} or less, or give more data."
+            f"clients.count: {count} clients, but only {len(people)} "
+            f"{'people' if config.data.person else 'records'} are left after holding some out. "
+            f"Lower it to {len(people)} or less, or give more data."
         )
-    if config.data.dirichlet is None:
-        return partition.evenly(len(records), clients=count)
-    return partition.by_label_skew(
-        [record.label or "" for record in records],
-        clients=count,
-        concentration=config.data.dirichlet,
-        generator=np.random.default_rng(derive_seed(config.seed, "partition")),
-    )
+    elif config.data.dirichlet is None:
+        shares = partition.evenly(len(people), clients=count)
+    else:
+        shares = partition.by_label_skew(
+            [records[person[0]].label or "" for person in people],
+            clients=count,
+            concentration=config.data.dirichlet,
+            generator=np.random.default_rng(derive_seed(config.seed, "partition")),
+        )
+    return [[index for place in share for index in people[place]] for share in shares]

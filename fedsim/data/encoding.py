@@ -1,5 +1,6 @@
 """From records to the examples that a model trains on, within `data.max_tokens`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -58,3 +59,14 @@ class RecordEncoder:
         if template and not template.strip(model.decode(kept)).strip():
             return False
         return len(example.ids) >= model.min_length and example.loss_from < len(kept)
+
+
+def with_people(pairs: Iterable[tuple[Record, Example]]) -> list[Example]:
+    """Give each example a number for its record's person."""
+    numbers: dict[str, int] = {}
+    return [
+        replace(example, person=numbers.setdefault(record.person, len(numbers)))
+        if record.person
+        else example
+        for record, example in pairs
+    ]

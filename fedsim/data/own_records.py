@@ -1,11 +1,12 @@
 """What a client on its own machine trains on, when it joins another's run."""
 
 import logging
+from itertools import compress
 
 from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
 from fedsim.data.dataset import load_records
-from fedsim.data.encoding import RecordEncoder, with_room_for_template
+from fedsim.data.encoding import RecordEncoder, with_people, with_room_for_template
 from fedsim.data.readers.sources import SourceContents
 from fedsim.data.records import Record
 from fedsim.models.model import Example, Model
@@ -36,8 +37,9 @@ def own_examples(config: Config, model: Model, *, private: bool = False) -> list
         if not private:
             raise InputError(problem)
         _log.warning("%s", problem)
-    encoded = (_encoded_or_empty(encoder, record) for record in reading.records)
-    usable = [e for e in encoded if encoder.is_usable(e) and not (classify and e.label is None)]
+    encoded = with_people((r, _encoded_or_empty(encoder, r)) for r in reading.records)
+    fits = [encoder.is_usable(e) and not (classify and e.label is None) for e in encoded]
+    usable = list(compress(encoded, fits))
     if not (usable or private):
         raise InputError(
             f"There is nothing to train on. Give text of {model.min_length} tokens or more."
@@ -46,7 +48,8 @@ def own_examples(config: Config, model: Model, *, private: bool = False) -> list
     if (left_out := unusable + reading.empty) or cut:
         told = "Left out as empty, unreadable or too short: %d. Cut to %d tokens: %d."
         _log.warning(told, left_out, encoder.limit, cut)
-    return [*map(encoder.cut, usable), *[Example(())] * (unusable if private else 0)]
+    empty = (Example((), person=e.person) for e, fit in zip(encoded, fits, strict=True) if not fit)
+    return [*map(encoder.cut, usable), *(empty if private else ())]
 
 
 def _encoded_or_empty(encoder: RecordEncoder, record: Record) -> Example:

@@ -1,8 +1,25 @@
 """Sharing records out among clients. Each function returns every client's record indices."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
+
+Person: TypeAlias = list[int]
+"""The indices of records that stay together. Without `data.person`, it is one record."""
+
+
+def sparable(
+    wanted: Iterable[Person], everyone: Iterable[Person], owners: Sequence[str | None]
+) -> Iterator[Person]:
+    """Yield those of `wanted` who can all be taken away, with no owner left without a record."""
+    left = Counter(owners[index] for person in everyone for index in person)
+    for person in wanted:
+        taken = Counter(owners[index] for index in person)
+        if all(left[owner] > count for owner, count in taken.items()):
+            left.subtract(taken)
+            yield person
 
 
 def evenly(count: int, *, clients: int) -> list[list[int]]:

@@ -1,13 +1,11 @@
 """What a run's folder says about its plan, before the first round."""
 
 import random
-from collections.abc import Iterable
 
-from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.registry import short_name
 from fedsim.federation.engines.plan import Plan
 from fedsim.models.load import save_architecture
-from fedsim.models.model import Example
+from fedsim.models.model import Example, by_person
 from fedsim.runs.folder import Run
 from fedsim.runs.private_files import DataSummary, Malicious
 from fedsim.runs.server_files import Granted
@@ -19,6 +17,14 @@ def describe(plan: Plan, run: Run) -> None:
     public = plan.config.public()
     protections = (defense.protection(public) for defense in plan.defenses.by_key.values())
     run.server.write_settings(public, plan.defenses.claims, list(filter(None, protections)))
+    if plan.defenses.private:
+        run.server.write_chosen(
+            {
+                f"{section if section == 'clients' else short_name(section)}.{key}": value
+                for section, values in plan.chosen.items()
+                for key, value in values.items()
+            }
+        )
     malice = plan.malice()
     run.note(adversary_has_records=any(m.known.keys() - malice.keys() for m in malice.values()))
     save_architecture(model, run.server.architecture)
@@ -26,8 +32,8 @@ def describe(plan: Plan, run: Run) -> None:
         records=tuple(len(shard.examples) for shard in dataset.shards),
         too_short=dataset.too_short,
         cut=dataset.cut,
-        held_out=_truths(plan, dataset.held_out),
-        spare=_truths(plan, _spare(plan)),
+        held_out=tuple(map(model.truth, dataset.held_out)),
+        spare=tuple(map(model.truth, _spare(plan))),
         candidates=dataset.candidates,
         duplicates=dataset.duplicates,
         canaries=dataset.canaries,
@@ -36,7 +42,8 @@ def describe(plan: Plan, run: Run) -> None:
         template=model.template,
         template_tokens=model.example("", prompt="").ids,
         secrets=dataset.secrets,
-        people=dataset.people,
+        most_of_a_person=dataset.most_of_a_person,
+        people=tuple(len(by_person(s.examples)) for s in dataset.shards if plan.config.data.person),
         planted=tuple(model.example(text).ids for text in plan.config.data.plant),
         adversaries=tuple(
             Malicious(name=short_name(choice.name), clients=each.clients, knows=each.knows)
@@ -57,8 +64,3 @@ def _spare(plan: Plan) -> list[Example]:
     records = [example for shard in dataset.shards for example in shard.examples]
     wanted = 3 * in_a_round if 2 * in_a_round > len(dataset.held_out) else 0  # Poisson batches vary
     return random.Random(0).sample(records, min(wanted, len(records)))
-
-
-def _truths(plan: Plan, examples: Iterable[Example]) -> tuple[GroundTruth, ...]:
-    decode = plan.model.decode
-    return tuple(GroundTruth(ids=e.ids, text=decode(e.ids), label=e.label) for e in examples)

@@ -32,6 +32,7 @@ class DataSummary(Frozen):
         held_out: Records that no client had. A guess that knows nothing is drawn from them.
         spare: Clients' records, which fill that guess up if a batch outnumbers the held-out ones.
         candidates: The records tested for membership, in the order that attacks get them.
+        blind_auc: What the candidates' text alone gives, if they were not drawn by lot.
         duplicates: Records that could not be candidates, as another repeats or continues them.
         canaries: The secrets, planted or not.
         empty: Rows of the source that had no text.
@@ -39,7 +40,8 @@ class DataSummary(Frozen):
         template: Under instruction tuning, the text around each prompt and response.
         template_tokens: The tokens that every record has: the template's, or a start and an end.
         secrets: The secrets that records hold.
-        people: If it is known, a number for each record's person, by the record's `digest`.
+        people: With `data.person`, each client's number of people.
+        most_of_a_person: The most records that one person has.
         adversaries: Who is malicious.
         planted: The tokens of each sentence of `data.plant`.
     """
@@ -50,6 +52,7 @@ class DataSummary(Frozen):
     held_out: tuple[GroundTruth, ...]
     spare: tuple[GroundTruth, ...] = ()
     candidates: tuple[Candidate, ...] = ()
+    blind_auc: float = 0.5
     duplicates: int = 0
     canaries: tuple[Canary, ...] = ()
     empty: int = 0
@@ -57,7 +60,8 @@ class DataSummary(Frozen):
     template: Template | None = None
     template_tokens: tuple[int, ...] = ()
     secrets: tuple[str, ...] = ()
-    people: dict[str, int] = {}
+    people: tuple[int, ...] = ()
+    most_of_a_person: int = 1
     adversaries: tuple[Malicious, ...] = ()
     planted: tuple[tuple[int, ...], ...] = ()
 
@@ -69,11 +73,15 @@ class Reference(Frozen):
         utility: The held-out figure by round, from 0.
         error: Why that training stopped early, if it did.
         others: The model's other figures by round, by their metric.
+        batch_size: Its records a step.
+        step_seconds: Its rounds' time for each step of a client.
     """
 
     utility: tuple[float, ...]
     error: str = ""
     others: dict[str, tuple[float, ...]] = {}
+    batch_size: int | None = None
+    step_seconds: float | None = None
 
 
 class PrivateFiles:

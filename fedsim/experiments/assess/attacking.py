@@ -5,7 +5,6 @@ They read the run folder, as `fedsim attack` does, so they get only what the ser
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,12 +15,11 @@ from fedsim.attacks.toolkit.deadline import answering_on_interrupt, interrupted,
 from fedsim.core.config.schema import Choice
 from fedsim.core.errors import RunError
 from fedsim.core.results import Finding
-from fedsim.evaluation.scoring.training import MAJORITY
 from fedsim.experiments.assess.convert import Converted
 from fedsim.experiments.published_model import as_published
 from fedsim.experiments.replay import final_model, initial_model, observations
 from fedsim.models.load import pick_device
-from fedsim.models.training.evaluate import measure_utility
+from fedsim.models.training.evaluate import Outcomes
 from fedsim.runs.folder import Run
 
 _log = logging.getLogger("fedsim")
@@ -85,10 +83,8 @@ class Attacker:
         classifies = final.task == "classification"
         if usable := [e for e in records.unseen if not classifies or e.label is not None]:
             for number, model in ((0, initial), (last, final)):
-                utility = measure_utility(model, usable)
-                if classifies:
-                    utility[MAJORITY] = max(Counter(e.label for e in usable).values()) / len(usable)
-                self.run.private.write_utility(number, utility)
+                outcomes = Outcomes(model, usable)
+                self.run.private.write_utility(number, outcomes.utility() | outcomes.of_classes())
         if records.tested and records.against_unseen:
             ((name, attack),) = choose_attacks(["membership_model"]).items()
             assert isinstance(attack, ModelAttack)

@@ -1,7 +1,8 @@
 """From a recording to a run folder: the server's side to `server/`, and the truth to `private/`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,12 +47,12 @@ def convert(recording: Recording, run: Run, file: Sequence[Record]) -> Converted
             rebuilt = Rebuilt.of(recording, first, tokenizer)
         except Exception as error:  # of any model that transformers, or the app, can define
             cause = str(error) if isinstance(error, InputError) else describe(error)
-            notes.append(f"The model cannot be rebuilt: {cause.splitlines()[0].rstrip('.?')}.")
+            notes.append(f"The model cannot be rebuilt: {cause.splitlines()[0]}")
     kept = _keep_weights(recording, rebuilt, run) if rebuilt else {}
     texts = Texts(tokenizer, rebuilt.model if rebuilt else None)
     accounting = Accounting.of(recording)
-    _write_rounds(recording, accounting, texts, run)
     records = Records.of(recording, texts, kept, file)
+    _write_rounds(recording, accounting, replace(texts, people=records.people), run)
     notes += records.summary.notes
     run.private.write_data(records.summary.model_copy(update={"notes": tuple(notes)}))
 
@@ -90,16 +91,18 @@ def _keep_weights(recording: Recording, rebuilt: Rebuilt, run: Run) -> dict[int,
             recording.discard(turn.reply)
             if turn.in_script and turn is recording.turns[-1]:
                 last = reply
-            if _is_usable(update := rebuilt.update(sent, reply, turn)):
-                weights = rebuilt.weights(sent, turn)
-                server.keep(number, weights, Upload(client, (client,), update))
-                kept.setdefault(number, []).append(client)
-                in_every_message &= weights.keys()
+            with suppress(InputError):  # it is of another model than the first
+                if _is_usable(update := rebuilt.update(sent, reply, turn)):
+                    weights = rebuilt.weights(sent, turn)
+                    server.keep(number, weights, Upload(client, (client,), update))
+                    kept.setdefault(number, []).append(client)
+                    in_every_message &= weights.keys()
     base = {name: array for name, array in initial.items() if name not in in_every_message}
     write_arrays(server.base, base)
-    if _is_usable(final := rebuilt.weights(last, recording.trained[-1])):
-        write_arrays(server.last, final)
-        run.note(final_model_sha256=fingerprint(initial | final))
+    with suppress(InputError):
+        if _is_usable(final := rebuilt.weights(last, recording.trained[-1])):
+            write_arrays(server.last, final)
+            run.note(final_model_sha256=fingerprint(initial | final))
     return kept
 
 
@@ -175,7 +178,7 @@ def _untested(recording: Recording, done: Converted, rebuilt: Rebuilt | None) ->
         unread = sum(bool(turn.reply) for turn in turns) - sum(map(len, done.kept.values()))
         masked = sum(bool(turn.sent and not turn.reply) for turn in turns)
         gaps = {
-            "held no change to the model that fedsim could read": unread,
+            "held no change to the first model that fedsim could read": unread,
             "came without plain weights, as under secure aggregation": masked,
             f"came after the first {MOST_KEPT}, or after --disk was full": sum(
                 not t.sent for t in turns
@@ -197,3 +200,7 @@ def _untested(recording: Recording, done: Converted, rebuilt: Rebuilt | None) ->
         elif not done.measurable:
             why = "the first or the last weights were not kept"
         yield f"The last model was neither measured nor attacked, as {why}."
+    elif done.kept and turns[0].target == "class" and all(e.label is None for e in records.unseen):
+        yield "Quality was not measured, as no unused record had a label. Give some with --data."
+    elif done.kept and turns[0].in_script and len(turns) > 1:
+        yield "The last model is taken to be what the script's last optimizer left."

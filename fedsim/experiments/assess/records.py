@@ -2,11 +2,14 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
-from fedsim.core.ground_truth import Candidate, GroundTruth, number_people
+import numpy as np
+
+from fedsim.core.ground_truth import Candidate, GroundTruth
 from fedsim.data.records import Record
+from fedsim.evaluation.scoring.roc import Roc
 from fedsim.experiments.assess.own_file import OwnFile
 from fedsim.experiments.assess.recording import Recording, Turn
 from fedsim.models.model import Example, Model
@@ -26,6 +29,8 @@ class Texts:
 
     tokenizer: Any
     model: Model | None
+    people: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """A number for each record's person, by its tokens."""
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Tokenize a record."""
@@ -40,7 +45,10 @@ class Texts:
     def truths(self, examples: Iterable[Example]) -> tuple[GroundTruth, ...]:
         """Return records with their text."""
         return tuple(
-            GroundTruth(ids=e.ids, text=self.decode(e.ids), label=e.label) for e in examples
+            GroundTruth(
+                ids=e.ids, text=self.decode(e.ids), label=e.label, person=self.people.get(e.ids)
+            )
+            for e in examples
         )
 
 
@@ -52,12 +60,14 @@ class Records:
         unseen: Records that the app never trained on.
         tested: The round and client of each update that the members come from.
         against_unseen: Whether the non-members are unseen records, and not other updates'.
+        people: A number for each record's person, by its tokens, if the user's file tells.
     """
 
     summary: DataSummary
     unseen: list[Example]
     tested: list[tuple[int, int]]
     against_unseen: bool
+    people: dict[tuple[int, ...], int]
 
     @classmethod
     def of(
@@ -69,7 +79,9 @@ class Records:
         own = OwnFile.of(file, written, lambda text: texts.decode(texts.encode(text)))
         unseen: list[Example] = []
         if model := texts.model:
-            found = _evaluated(recording, model) or _unused_rows(own, model, trained)
+            found = _evaluated(recording, model)
+            if not found or (recording.trained[0].target == "class" and found[0].label is None):
+                found = _unused_rows(own, model, trained) or found
             usable = {e.ids: e for e in found if len(e.ids) >= model.min_length}
             new = [example for ids, example in usable.items() if ids not in trained]
             unseen = _sample(new, min(_MOST_HELD_OUT, _affordable(new, model)))
@@ -92,11 +104,14 @@ class Records:
             spare=texts.truths(_sample(list(trained.values()), _MOST_SPARE)),
             candidates=tuple(_sample(candidates, len(candidates))),
             notes=(note,) if file else (),
+            blind_auc=_blind_auc(pairs),
             template_tokens=texts.encode(""),
             secrets=tuple(sorted({row.secret for row in own.rows.values()} - {""})),
-            people=number_people((ids, row.person) for ids, row in own.rows.items()),
         )
-        return cls(summary, unseen, tested, against_unseen)
+        names = {ids: row.person for ids, row in own.rows.items() if row.person}
+        numbers = {name: number for number, name in enumerate(sorted(set(names.values())))}
+        people = {ids: numbers[name] for ids, name in names.items()}
+        return cls(summary, unseen, tested, against_unseen, people)
 
 
 def _evaluated(recording: Recording, model: Model) -> list[Example]:
@@ -140,7 +155,25 @@ def _membership_test(
         # A backward pass costs twice a forward one.
         pairs = pairs[: max(_FEWEST, _affordable([member for _, member, _ in pairs], model) // 4)]
         options.append(([(number, client) for client in tested if pairs], pairs, against_unseen))
-    return max(options, key=lambda option: min(len(option[1]), 2 * _FEWEST))
+    return max(
+        options,
+        key=lambda o: (min(len(o[1]), _FEWEST), -_blind_auc(o[1]), min(len(o[1]), 2 * _FEWEST)),
+    )
+
+
+def _blind_auc(pairs: list[tuple[int, Example, Example]]) -> float:
+    """Return how well their tokens alone tell members from non-members, if that is beyond chance.
+
+    An attack must beat this, or an evaluation set of another kind would pass for a leak.
+    """
+    if len(pairs) < 2:
+        return 0.5
+    bags = [set(member.ids) for _, member, _ in pairs] + [set(other.ids) for *_, other in pairs]
+    overlaps = np.array([[len(a & b) / len(a | b) for b in bags] for a in bags])
+    np.fill_diagonal(overlaps, np.nan)
+    with_members, with_others = (np.nanmean(half, axis=1) for half in np.hsplit(overlaps, 2))
+    auc = Roc.of(*np.split(with_members - with_others, 2)).auc()
+    return auc.high if auc.low > 0.5 else 0.5
 
 
 def _matched_pairs(
