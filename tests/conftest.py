@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import random
 import re
@@ -178,6 +179,16 @@ def flowertune():
         "clients={optimizer: adamw, lr: 0.01, max_grad_norm: 1, schedule: cosine, local_steps: 2}",
         "clients.batch_size=4",
     )
+
+
+@pytest.fixture(scope="session")
+def six_each(tmp_path_factory):
+    """The overrides for a file of forty people, with six records each."""
+    file = tmp_path_factory.mktemp("people") / "people.jsonl"
+    texts = sorted({record.text for record in generate_messages(400, seed=2)})[:240]
+    rows = (json.dumps({"text": text, "who": f"p{n % 40}"}) for n, text in enumerate(texts))
+    file.write_text("\n".join(rows), encoding="utf-8")
+    return (f"data={{source: '{file}', person: who, max_records: 240}}",)
 
 
 @pytest.fixture(scope="session")

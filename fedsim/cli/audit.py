@@ -44,7 +44,7 @@ def audit(
         lower = math.floor(found.epsilon_lower_bound * 100) / 100
         noise = found.noise_upper_bound
         say(
-            f"Claimed:  ε ≤ {formats.epsilon(found.claimed_epsilon)} for one record at "
+            f"Claimed:  ε ≤ {formats.epsilon(found.claimed_epsilon)} for one {found.unit} at "
             f"δ = {found.delta:g}, from noise multiplier {found.claimed_noise:.3g}"
         )
         say(

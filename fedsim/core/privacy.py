@@ -7,7 +7,7 @@ from fedsim.core.frozen import Frozen
 LARGEST_EPSILON = 20  # e^20 is 5e8: beyond it, the bound allows any attack that we can run
 LARGEST_DELTA = 1e-4  # δ allows that share of the records to be published as they are
 
-Unit: TypeAlias = Literal["record", "client"]
+Unit: TypeAlias = Literal["record", "person", "client"]
 Flaw: TypeAlias = Literal[
     "epsilon_simulated",
     "adversary_has_records",
@@ -35,7 +35,7 @@ class DpEvent(Frozen):
 
 
 class Guarantee(Frozen):
-    """An (ε, δ) bound, and the accountant that gave it: `PRV` or the looser `RDP`."""
+    """An (ε, δ) bound, and the accountant that gave it: `exact`, `PRV` or the looser `RDP`."""
 
     epsilon: float
     delta: float

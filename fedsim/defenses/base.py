@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from fedsim.core.config.schema import PublicConfig, Settings
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import numpy as np
 
     from fedsim.core.client_log import Trained
     from fedsim.core.client_round import ClientRound
     from fedsim.core.privacy import Protection
     from fedsim.core.update import Arrays
+    from fedsim.models.model import Example
     from fedsim.models.training.job import Job
 
 
@@ -59,8 +62,12 @@ class Defense(Settings):
 class LocalTrainer(Defense):
     """Replaces a client's training loop."""
 
+    def units(self, examples: Sequence[Example]) -> list[list[int]]:
+        """Return the indices of the examples that are sampled together."""
+        return [[index] for index in range(len(examples))]
+
     def check_client(self, config: PublicConfig, *, records: int) -> None:
-        """Raise `InputError` if it cannot train a client with this many records."""
+        """Raise `InputError` if it cannot train a client with this many `units`."""
 
     @abstractmethod
     def train(self, job: Job) -> Trained:

@@ -30,6 +30,7 @@ from fedsim.federation.engines.flower.processes import listening
 from fedsim.federation.engines.flower.superlink import SuperLink
 from fedsim.federation.engines.flower.supernode import run_node
 from fedsim.federation.engines.remote.invitation import Invitation, check_for_other_machines
+from fedsim.models.model import Example
 
 _log = logging.getLogger("fedsim")
 _LINGER_SECONDS = 2  # for the SuperNode to pass the last reply on
@@ -85,8 +86,10 @@ def _prepare(
         seed = earlier.seed if earlier else secrets.randbits(128)
         own = Config(seed=seed, model=config.model, data=settings)
         examples = own_examples(own, model, private=bool(defenses.private))
+        if defenses.unit(config) == "person" and not (settings.person or settings.plant):
+            raise InputError("This run protects people. Name their column: --set data.person=NAME.")
         if defenses.trainer:
-            defenses.trainer.check_client(config, records=len(examples))
+            defenses.trainer.check_client(config, records=defenses.count(examples))
         setup = party_config.ClientSetup(
             config=config,
             examples=tuple(example.row for example in examples),
@@ -102,7 +105,9 @@ def _prepare(
             "--data and --set to go on with that."
         )
 
-    terms = Terms.of(config, defenses, records=len(setup.examples))
+    terms = Terms.of(
+        config, defenses, records=defenses.count([Example(*r) for r in setup.examples])
+    )
     held = formats.count(len(setup.examples), "record")
     _log.info(
         "You are client %d of the run at %s, with %s.", invitation.client, invitation.host, held

@@ -1,11 +1,13 @@
 """A config's defenses, sorted into the order in which they apply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fedsim.core import registry
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import InputError, suggest
+from fedsim.core.privacy import Unit
 from fedsim.defenses.base import (
     Compression,
     Defense,
@@ -16,6 +18,7 @@ from fedsim.defenses.base import (
 )
 from fedsim.defenses.dp.options import NoiseSettings, NoiseSource
 from fedsim.federation.aggregation.base import AggregationProtocol
+from fedsim.models.model import Example
 
 D = TypeVar("D", bound=Defense)
 
@@ -67,6 +70,15 @@ class Defenses:
         """Whether an update holds noise, which a second one from the same batch would average."""
         local = any(isinstance(d, NoiseSource) for d in (self.trainer, *self.transforms))
         return local or bool(self.protocol and self.protocol.clients_add_noise)
+
+    def unit(self, config: PublicConfig) -> Unit | None:
+        """What the trainer's ε protects, if it has one."""
+        protection = self.trainer.protection(config) if self.trainer else None
+        return protection.unit if protection else None
+
+    def count(self, examples: Sequence[Example]) -> int:
+        """How many units a client has to sample from: its records, or its people."""
+        return len(self.trainer.units(examples) if self.trainer else examples)
 
     def weight(self, records: int) -> int:
         """A client's public weight in the mean: its record count, unless that is withheld."""

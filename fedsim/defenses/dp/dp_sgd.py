@@ -6,9 +6,13 @@ accounts over all its rounds, with the accountants of `accounting.py` in place o
 accountant.
 """
 
+from collections.abc import Sequence
+from typing import Any, Literal
+
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
+from torch import Tensor
 
 from fedsim.core.client_log import Trained
 from fedsim.core.config.schema import ClientsConfig, PublicConfig
@@ -17,25 +21,47 @@ from fedsim.core.privacy import DpEvent, Guarantee, Protection
 from fedsim.core.seeds import derive_seed
 from fedsim.defenses.base import LocalTrainer
 from fedsim.defenses.dp.accounting import guarantee
-from fedsim.defenses.dp.clipping import clipped_gradient_sum
+from fedsim.defenses.dp.clipping import clipped_gradient_sum, clipped_person_sum
 from fedsim.defenses.dp.options import NoiseSettings
+from fedsim.models.model import Example, by_person
 from fedsim.models.training.job import Job
 
 _NOISE_AT_ONCE = 1 << 18  # values; small enough to stay in the cache
 
 
 class DpSgd(NoiseSettings, LocalTrainer):
-    """Train with differential privacy for each record, accounted over all of a client's rounds."""
+    """Train with differential privacy for each record or person, over all of a client's rounds."""
 
     display_name = "DP-SGD"
 
     clip: float = Field(1.0, ge=1e-10, le=1e10)  # or float32 would not hold the noise
-    """The largest L2 norm of one record's gradient."""
+    """The largest L2 norm of one record's gradient, or of one person's mean gradient. If it is not
+    given, it is larger under `model.head_only`."""
+    unit: Literal["record", "person"] = "record"
+    """What is sampled, clipped and protected. If it is not given, `person` with `data.person`."""
+    tuning_epsilon: PositiveFloat | None = None
+    """The ε that choosing the settings has spent on the same records. `fedsim tune` sets it."""
+
+    def units(self, examples: Sequence[Example]) -> list[list[int]]:
+        return by_person(examples) if self.unit == "person" else super().units(examples)
+
+    def gradient_sum(self, job: Job, units: list[list[Example]], dropout_key: int) -> list[Tensor]:
+        """Return the sum of the units' clipped gradients."""
+        options: Any = {"clip": self.clip, "dropout_key": dropout_key, "untrusted": job.untrusted}
+        if self.unit == "person":
+            return clipped_person_sum(job.model, job.parameters, units, **options)
+        return clipped_gradient_sum(job.model, job.parameters, [e for (e,) in units], **options)
 
     def check_client(self, config: PublicConfig, *, records: int) -> None:
         self.charge(config.clients, rounds=config.rounds, records=records)
 
     def claim(self, config: PublicConfig) -> str:
+        if self.unit == "person":
+            return (
+                f"All of a client's updates together are (ε, {self.delta:g})-differentially "
+                "private for adding or removing one person with all their records, against the "
+                "server and everyone else. The client's number of people is taken as public."
+            )
         return (
             f"All of a client's updates together are (ε, {self.delta:g})-differentially private "
             "for adding or removing one of its records, against the server and everyone else. "
@@ -44,7 +70,13 @@ class DpSgd(NoiseSettings, LocalTrainer):
         )
 
     def protection(self, config: PublicConfig) -> Protection:
-        return self.protects("record")
+        protection = self.protects(self.unit)
+        if spent := self.tuning_epsilon:
+            cost = (
+                f"the settings count as public, though tuning them spent a further ε of {spent:g}"
+            )
+            return protection.model_copy(update={"assumptions": (cost,)})
+        return protection
 
     def own_guarantee(self, config: PublicConfig, *, records: int) -> Guarantee:
         charge = self.charge(config.clients, rounds=config.rounds, records=records)
@@ -52,27 +84,26 @@ class DpSgd(NoiseSettings, LocalTrainer):
         return self.spend(charge.noise_multiplier, rate=charge.sample_rate, steps=steps)
 
     def train(self, job: Job) -> Trained:
-        records = len(job.examples)
+        records = len(self.units(job.examples))
         charge = self.charge(job.settings, rounds=job.rounds, records=records)
         if self.budget is not None and len(job.history) >= job.rounds:
             raise RunError(f"its privacy budget of ε = {self.budget:g} is spent")
+        used = self.take_steps(job, charge)
+        earlier = [entry.charge for entry in job.history if entry.charge]
+        spent = guarantee([*earlier, charge], delta=self.delta)
+        return Trained(used=tuple(sorted(used)), charge=charge, guarantee=spent)
 
+    def take_steps(self, job: Job, charge: DpEvent) -> set[int]:
+        """Train for a round at this sample rate and noise, and return the examples used."""
         parameters, optimizer = job.parameters, job.optimizer()
+        records = len(units := self.units(job.examples))
         used: set[int] = set()
         for step in job.steps:
             draws = self.randomness(derive_seed(job.seed, "dp_sgd", step))
-            batch = np.flatnonzero(draws.uniform(records) < charge.sample_rate).tolist()
-            examples = [job.examples[index] for index in batch]
+            batch = [units[n] for n in np.flatnonzero(draws.uniform(records) < charge.sample_rate)]
             # As secret as the noise, and from a stream of its own.
             key = self.randomness(derive_seed(job.seed, "dp_sgd dropout", step)).key()
-            sums = clipped_gradient_sum(
-                job.model,
-                parameters,
-                examples,
-                clip=self.clip,
-                dropout_key=key,
-                untrusted=job.untrusted,
-            )
+            sums = self.gradient_sum(job, [[job.examples[n] for n in unit] for unit in batch], key)
             for parameter, total in zip(parameters, sums, strict=True):
                 for part in total.view(-1).split(_NOISE_AT_ONCE):
                     noise = torch.from_numpy(draws.normal(len(part))).to(part.device)
@@ -81,11 +112,8 @@ class DpSgd(NoiseSettings, LocalTrainer):
                 parameter.grad = total.div_(charge.sample_rate * records).to(parameter.dtype)
             optimizer.step()
             optimizer.zero_grad()
-            used.update(batch)
-
-        earlier = [entry.charge for entry in job.history if entry.charge]
-        spent = guarantee([*earlier, charge], delta=self.delta)
-        return Trained(used=tuple(sorted(used)), charge=charge, guarantee=spent)
+            used.update(*batch)
+        return used
 
     def charge(self, settings: ClientsConfig, *, rounds: int, records: int) -> DpEvent:
         """Return one round's cost. The budget must last if the client is sampled every round."""

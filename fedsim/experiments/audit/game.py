@@ -29,7 +29,8 @@ from fedsim.models.model import Example, Model
 
 ROUNDS = 2
 _TIMES_THE_CLIP = 100
-_CANARY = Example((3, 1, 4, 1, 5, 9), label=1)
+_CANARY = Example((3, 1, 4, 1, 5, 9), label=1, person=0)
+_RECORDS_OF_A_PERSON = 6  # all alike, so that clipping each alone lets six times the clip through
 # Longer than the canary, so that a batch sorted by length gives each another row without it.
 _OTHERS = tuple(Example(tuple((3 * n + k * k) % 15 for k in range(7)), n % 2) for n in range(7))
 _KNOWN_SEED = 0
@@ -58,9 +59,11 @@ class Game:
 
     def _sums(self, trainer: DpSgd, *, canary: bool, seed: int) -> NDArray[np.float64]:
         """Return each round's update. `seed` stands for the defense's secret."""
-        records = (_CANARY, *_OTHERS) if canary else _OTHERS
-        # The number of records is public, so the rate undoes the division by it.
-        clients = ClientsConfig(batch_size=len(records), lr=0.01 * len(records) / trainer.clip)
+        planted = (_CANARY,) * (_RECORDS_OF_A_PERSON if trainer.unit == "person" else 1)
+        records = (*planted, *_OTHERS) if canary else _OTHERS
+        # The number of units is public, so the rate undoes the division by it.
+        units = len(trainer.units(records))
+        clients = ClientsConfig(batch_size=units, lr=0.01 * units / trainer.clip)
         config = PublicConfig(rounds=ROUNDS, clients=clients)
         defenses = Defenses(_with_secret(trainer, seed), (), None, None, {}, {})
         with TemporaryDirectory() as disk:

@@ -7,7 +7,7 @@ import numpy as np
 from fedsim.core.config.schema import Config
 from fedsim.core.errors import InputError
 from fedsim.core.frozen import Frozen
-from fedsim.core.privacy import DpEvent
+from fedsim.core.privacy import DpEvent, Unit
 from fedsim.core.seeds import derive_seed
 from fedsim.defenses.dp.accounting import guarantee, least_epsilon
 from fedsim.defenses.dp.dp_sgd import DpSgd
@@ -31,6 +31,7 @@ class Audit(Frozen):
         refuted: Whether canaries showed more than the claimed noise allows. This assumes nothing.
     """
 
+    unit: Unit
     claimed_epsilon: float
     epsilon_lower_bound: float
     ceiling: float
@@ -57,7 +58,9 @@ def audit(
         charge = trainer.charge(public.clients, rounds=public.rounds, records=records)
         return charge.model_copy(update={"steps": charge.steps * public.rounds})
 
-    charges = map(whole_run, sorted({len(shard.examples) for shard in plan.dataset.shards}))
+    charges = map(
+        whole_run, sorted({plan.defenses.count(shard.examples) for shard in plan.dataset.shards})
+    )
     claim = max(charges, key=lambda charge: guarantee([charge], delta=trainer.delta).epsilon)
     level = {"epsilon": None, "noise_multiplier": claim.noise_multiplier}
     game = Game(trainer.model_copy(update=level), config.model)
@@ -77,6 +80,7 @@ def audit(
         return least_epsilon(measured, delta=trainer.delta)
 
     return Audit(
+        unit=trainer.unit,
         claimed_epsilon=guarantee([claim], delta=trainer.delta).epsilon,
         epsilon_lower_bound=epsilon(shown),
         ceiling=epsilon(separation_from(0, 0, trials, confidence)),

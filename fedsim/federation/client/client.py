@@ -14,7 +14,6 @@ from fedsim.core.client_log import ClientLog, LogEntry, State, Trained
 from fedsim.core.client_round import ClientRound
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError, describe
-from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Arrays, fingerprint
 from fedsim.data.dataset import Shard
@@ -72,9 +71,7 @@ class Client:
         entry = LogEntry(
             round=server_round,
             weights_sha256=received,
-            records=tuple(
-                GroundTruth(ids=e.ids, text=self.model.decode(e.ids), label=e.label) for e in used
-            ),
+            records=tuple(map(self.model.truth, used)),
             charge=trained.charge,
             guarantee=trained.guarantee,
         )

@@ -52,7 +52,7 @@ def train(model, batch, defense, *, history=(), seed=0, **settings):
 def test_clipped_sum_equals_a_loop_over_examples(
     options, frozen, narrow_folder, texts, monkeypatch
 ):
-    monkeypatch.setattr(clipping, "_EXAMPLES_AT_ONCE", 4)  # more than one pass
+    monkeypatch.setattr(clipping, "EXAMPLES_AT_ONCE", 4)  # more than one pass
     model = load_model(str(narrow_folder), **options)
     trainable = model.trainable(frozen)
     for name, parameter in model.network.named_parameters():

@@ -68,6 +68,20 @@ def test_dropout_masks_that_follow_the_row_are_caught_and_honest_ones_pass(run_a
     assert run_audit(*settings).refuted
 
 
+@pytest.mark.slow
+def test_clipping_each_record_of_a_person_is_caught_and_clipping_the_person_passes(
+    run_audit, six_each, monkeypatch
+):
+    def by_record(model, parameters, people, **options):
+        records = [record for person in people for record in person]
+        return dp_sgd.clipped_gradient_sum(model, parameters, records, **options)
+
+    honest = run_audit(*six_each)
+    assert (honest.unit, honest.refuted) == ("person", False)
+    monkeypatch.setattr(dp_sgd, "clipped_person_sum", by_record)
+    assert run_audit(*six_each).refuted
+
+
 def test_bound_covers_the_true_separation_and_comes_near_it():
     generator = np.random.default_rng(0)
     draws = (generator.normal(size=(2, 600, 4)) for _ in range(200))
