@@ -48,6 +48,7 @@ BUILT_IN: dict[PluginKind, dict[str, str]] = {
         "dp_sgd": "fedsim.defenses.dp.dp_sgd:DpSgd",
         "secure_aggregation": "fedsim.federation.aggregation.secagg.plugin:SecureAggregation",
         "dp_fedavg": "fedsim.federation.aggregation.dp_fedavg:DpFedAvg",
+        "dp_ftrl": "fedsim.federation.aggregation.dp_ftrl:DpFtrl",
         "distributed_dp": "fedsim.federation.aggregation.distributed_dp:DistributedDp",
         "homomorphic": "fedsim.federation.aggregation.ckks.plugin:Homomorphic",
         "top_k": "fedsim.defenses.heuristics:TopK",

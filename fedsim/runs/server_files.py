@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class RoundLog(Frozen):
         shares: Under a strategy that needs single updates, each one's weight in the result.
         utility: Only in format 1, whose server had the held-out records: their figure.
         guarantee: What each whole client has spent so far, under client-level DP.
+        clip: The norm that the server clipped the updates to, if it did.
         received_bytes: The size of all replies.
         compression: The share of that which sparse or quantized updates would need.
         seconds: Wall time, attacks included.
@@ -53,6 +55,7 @@ class RoundLog(Frozen):
     shares: dict[int, float] = {}
     utility: dict[str, float] = {}
     guarantee: Guarantee | None = None
+    clip: float | None = None
     received_bytes: int = 0
     compression: float = 1
     seconds: float = 0.0
@@ -74,6 +77,13 @@ class Granted(Frozen):
 
     candidates: tuple[ExampleRow, ...] = ()
     prefixes: tuple[str, ...] = Field((), alias="openings")
+
+
+def step_seconds(logs: Sequence[RoundLog], local_steps: int) -> float | None:
+    """Return the median round's time without attacks, for each step of a client."""
+    played = [log for log in logs if log.contributors]
+    times = [(log.seconds - log.attack_seconds) / len(log.contributors) for log in played]
+    return median(times) / local_steps if times else None
 
 
 class Recorded(Frozen):
@@ -152,6 +162,15 @@ class ServerFiles:
             for name, options in self.config().defenses.items()
             if name in ("dp_sgd", "dp_fedavg", "distributed_dp")
         ]
+
+    def write_chosen(self, chosen: dict[str, float]) -> None:
+        """Store the settings that a private run picked, as the user had left them unset."""
+        write_text(self.folder / "chosen.json", json.dumps(chosen))
+
+    def chosen(self) -> dict[str, float]:
+        """Return them by their keys."""
+        path = self.folder / "chosen.json"
+        return read_json(path, json.loads) if path.exists() else {}
 
     def write_recorded(self, recorded: Recorded) -> None:
         """Store the facts of a training that was not fedsim's own."""

@@ -44,6 +44,10 @@ class AggregationProtocol(Defense):
         """Return each client's guarantee after this many rounds, if the protocol gives one."""
         return None
 
+    def drift(self, config: PublicConfig) -> float:
+        """Return the standard deviation that all its noise adds to a weight, over its clip."""
+        return 0.0
+
 
 class SumProtocol(AggregationProtocol):
     """A protocol that hides each update, and opens only a sum of enough of them."""

@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
+from numpy.typing import NDArray
 
 from fedsim.core.update import Arrays, Layout, Upload
 from fedsim.federation.flower_internals import ErrorCode
@@ -53,6 +54,7 @@ class RoundContext:
         seed: The server's.
         timeout: Seconds to wait for the replies to one stage.
         attacked: The clients whose masked uploads anyone will look at. None means all.
+        state: What the protocol keeps on the server from round to round, also over a resume.
     """
 
     round: int
@@ -61,6 +63,7 @@ class RoundContext:
     seed: int = 0
     timeout: float | None = None
     attacked: Container[int] | None = None
+    state: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -92,6 +95,7 @@ class RoundStats:
         passed_over: Clients that a protocol with its own sampling did not ask.
         received_bytes: The size of all replies.
         aborted: Why the round was given up, if it was.
+        clip: The norm that the server clipped the updates to, if it did.
     """
 
     contributors: tuple[int, ...] = ()
@@ -100,6 +104,7 @@ class RoundStats:
     passed_over: frozenset[int] = frozenset()
     received_bytes: int = 0
     aborted: str = ""
+    clip: float | None = None
 
 
 class Collector(ABC):

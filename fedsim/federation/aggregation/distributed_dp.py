@@ -24,7 +24,7 @@ class DistributedDp(NoiseSettings, Masking):
     clients_add_noise = True
 
     clip: PositiveFloat = 0.1
-    """The largest L2 norm of one client's update."""
+    """The largest L2 norm of one client's update. If not given, a run may pick a lower one."""
     colluding: NonNegativeInt = 0
     """How many clients may side with the server. A `sparse` graph is built for at least as many."""
 
@@ -73,6 +73,10 @@ class DistributedDp(NoiseSettings, Masking):
 
     def spent(self, config: PublicConfig, rounds: int) -> Guarantee:
         return self.spend(self._multiplier(config), rate=1.0, steps=rounds, discrete=True)
+
+    def drift(self, config: PublicConfig) -> float:
+        each = self._multiplier(config) / self._honest(config) ** 0.5
+        return each * (config.rounds / config.clients.cohort_size) ** 0.5
 
     def _multiplier(self, config: PublicConfig) -> float:
         # The server knows whom it sampled, so sampling earns nothing.

@@ -47,9 +47,11 @@ def serve(
     strategy = build_strategy(config.strategy, cohort=config.clients.cohort_size)
     introduce(strategy, model, config)
     weights = model.weights(None if config.sends_base else model.own)
+    state = {}
     if len(history) > 1:
         saved = checkpoints.read(history[-1].round)
         restore_state(strategy, saved.strategy, saved.strategy_arrays)
+        state = {name: array.copy() for name, array in saved.protocol.items()}
         weights |= {name: saved.weights[name] for name in model.own}
     files.discard(len(history))
 
@@ -69,7 +71,7 @@ def serve(
     layout = {k: tuple(p.shape) for k, p in model.trainable(config.clients.frozen).items()}
     defenses, base = choose_defenses(config), frozenset(model.base)
     protocol, compression = defenses.protocol, defenses.compression.ratio
-    server = Server(config, seed, layout, eavesdropper, protocol, files, base, compression)
+    server = Server(config, seed, layout, eavesdropper, protocol, files, base, compression, state)
 
     if not history:
         history.append(RoundLog(round=0))
@@ -85,7 +87,7 @@ def serve(
         weights, wanted = result.weights, 1  # later rounds wait for nobody who has left
         files.write_findings(number, result.findings)
         own = {name: weights[name] for name in model.own}
-        checkpoints.write(number, Checkpoint(own, *save_state(strategy)))
+        checkpoints.write(number, Checkpoint(own, *save_state(strategy), state))
         files.publish(number, own)
         files.add_round(result.log)  # the moment at which the round counts as finished
         checkpoints.clear(but=number)

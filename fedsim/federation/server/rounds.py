@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import MultiKrum
+from numpy.typing import NDArray
 
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError
@@ -64,6 +66,7 @@ class Server:
         files: Takes the uploads that are kept, which are too large to hold until the round ends.
         base: Under LoRA, the parameters that are kept only if a strategy has edited them.
         compression: The share of its size that an upload would need.
+        protocol_state: What the protocol keeps from round to round.
     """
 
     config: PublicConfig
@@ -74,6 +77,7 @@ class Server:
     files: ServerFiles
     base: frozenset[str] = frozenset()
     compression: float = 1
+    protocol_state: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def play_round(
         self, grid: Grid, members: Mapping[int, Member], server_round: int, weights: Arrays
@@ -126,6 +130,7 @@ class Server:
             misled=tuple(misled),
             shares=collections[-1].influence.shares(before, aggregated and weights),
             guarantee=protocol.spent(self.config, server_round) if protocol else None,
+            clip=stats.clip,
             received_bytes=stats.received_bytes,
             compression=self.compression,
             seconds=time.perf_counter() - start,
@@ -152,6 +157,7 @@ class Server:
             seed=self.seed,
             timeout=self.config.round_timeout,
             attacked=eavesdrop.clients if listening else (),
+            state=self.protocol_state,
         )
         return context, sorted(chosen - {member.client for member in cohort.values()})
 

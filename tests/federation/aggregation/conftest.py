@@ -23,15 +23,15 @@ FixedClient = runpy.run_path(Path(__file__).parents[3] / "benchmarks/secure_mean
 class Federation:
     """Clients with fixed updates. `drops` says at which stage a client vanishes."""
 
-    def __init__(self, drops=None, size=1e-4, garbled=None, protocol=None, **clients):
-        self.config = load_config({"clients": {"count": 5} | clients})
+    def __init__(self, drops=None, size=1e-4, garbled=None, protocol=None, rounds=3, **clients):
+        self.config = load_config({"rounds": rounds, "clients": {"count": 5} | clients})
         self.protocol = protocol or SecureAggregation()
         generator, count = np.random.default_rng(0), self.config.clients.count
         self.clients = [
             FixedClient(10 + 30 * n, generator.normal(0, size, SIZE).astype(np.float32))
             for n in range(count)
         ]
-        self.sent, self.heard, self.drops = [], [], drops or {}
+        self.sent, self.heard, self.drops, self.state = [], [], drops or {}, {}
         self.disk = TemporaryDirectory()
 
         def fault(message, context, call_next):
@@ -59,7 +59,7 @@ class Federation:
     def round(self, number=1):
         nodes = enumerate(self.grid.get_node_ids())
         cohort = {node: Member(n, self.clients[n].weight) for n, node in nodes}
-        context = RoundContext(number, cohort, {"w": (SIZE,)})
+        context = RoundContext(number, cohort, {"w": (SIZE,)}, state=self.state)
         collector = self.protocol.collector(self.grid, context, self.config)
         *items, self.stats = collector.collect(self.orders())
         self.heard += [item for item in items if isinstance(item, Upload)]

@@ -106,3 +106,18 @@ def test_sparse_graph_is_built_for_the_colluders_that_the_claim_names(colluding)
     for _ in range(100):
         near = neighborhoods(range(100), cohort=100, degree=used.degree)
         assert max(len(near[c] & against) for c in near.keys() - against) < used.threshold
+
+
+def test_adaptive_clip_finds_the_median_norm_and_pays_for_it_in_noise(federate):
+    protocol = DpFedAvg(noise_multiplier=1e-3, clip=10, adaptive_clip={"budget": 0.36, "rate": 0.5})
+    federation = federate(size=1 / 5000**0.5, protocol=protocol)
+    for norm, client in enumerate(federation.clients, 1):
+        client.values *= norm
+    for number in range(1, 40):
+        federation.round(number)
+    assert federation.stats.clip == pytest.approx(3, rel=0.1)
+    for client in federation.clients:
+        client.values *= 0
+    noise = 5 * federation.round(40).std() / federation.stats.clip
+    assert noise == pytest.approx(1e-3 / 0.8, rel=0.04)
+    assert "25.0% more noise" in protocol.claim(federation.config)
