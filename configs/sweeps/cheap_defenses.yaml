@@ -1,6 +1,6 @@
 # Do cheap defenses work? None gives a guarantee, so DP-SGD is here to compare with.
 rounds: 5
-clients: {count: 2}
+clients: {count: 2, batch_size: 8}
 attacks: [embedding_tokens, {name: sequences, seconds: 60}]
 eavesdrop: {rounds: [1], clients: [0]}
 sweep:

@@ -1,6 +1,6 @@
 # What stops a server that crafts the weights? It sends everyone the same, so bound masks do not.
 rounds: 1
-clients: {count: 4}
+clients: {count: 4, batch_size: 8}
 strategy: decepticon
 attacks: [decepticon]
 reference: false

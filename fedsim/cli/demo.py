@@ -25,8 +25,6 @@ _ACTS: dict[str, tuple[str, dict[str, Any]]] = {
 _SENTENCES_SHOWN = 4
 _HELD_OUT = 48
 _RECORDS_EACH = 64
-# Clipped gradients are short, and only a large batch outweighs the noise.
-_PRIVATE_RATE = 0.7
 
 
 def demo(
@@ -61,14 +59,10 @@ def demo(
     for name, (heading, defenses) in _ACTS.items():
         console.say()
         console.say(heading, "bold underline")
-        training: dict[str, Any] = {"count": clients}
-        if "dp_sgd" in defenses and model == "tiny":  # a larger model would take minutes
-            training |= {"batch_size": _RECORDS_EACH + len(text or ()), "lr": _PRIVATE_RATE}
-            console.say("The price: to learn through the noise, a step takes 8 times the records.")
         config = {
             "model": {"name": model},
             "engine": engine,
-            "clients": training,
+            "clients": {"count": clients},
             "data": data,
             "defenses": defenses,
             "reference": False,  # the first act is that run
@@ -81,6 +75,11 @@ def demo(
             raise InputError(why.replace("data.plant:", "--text:")) from None
         make_private_folder(out)  # only now, so that bad input leaves nothing behind
         summaries.append(Summary.of(run))
+        if "dp_sgd" in defenses:
+            ours, usual = (summaries[n].config.clients.batch_size for n in (-1, 0))
+            console.say(
+                f"The price: to learn through the noise, a step takes {ours} records, not {usual}."
+            )
         _show_sentences(summaries[-1], own=text or [])
         terminal.show_verdict(summaries[-1])
 

@@ -145,6 +145,8 @@ def _show_setting(summary: Summary) -> None:
         say(formats.data_line(summary.data))
     for name, claim in summary.claims.items():
         say(f"{defense_title(name)}: {claim}", "dim")
+    if chosen := formats.chosen_line(summary):
+        say(chosen)
     if summary.data:
         say("Scores run from 0 to 1, with a blind guess's in brackets.", "dim")
 

@@ -8,6 +8,8 @@ import psutil
 
 from fedsim.core.config.schema import Config
 from fedsim.data.dataset import Dataset
+from fedsim.defenses.dp.clipping import EXAMPLES_AT_ONCE
+from fedsim.defenses.dp.dp_sgd import DpSgd
 from fedsim.federation.defense_stack import Defenses
 from fedsim.models.model import Model
 
@@ -28,6 +30,8 @@ def estimate(
     update = 4 * sum(p.numel() for p in model.trainable(clients.frozen).values())
     examples = [example for shard in dataset.shards for example in shard.examples]
     batch = min(clients.batch_size, max(len(shard.examples) for shard in dataset.shards))
+    if model.head_only or isinstance(defenses.trainer, DpSgd):  # both take a batch in parts
+        batch = min(batch, EXAMPLES_AT_ONCE)
     outputs = len(model.parameter(model.adapter.head)) * (model.task == "causal_lm")
     token = 4 * (3 * outputs + 34 * shape.num_hidden_layers * shape.hidden_size)
     step = batch * max(len(example.ids) for example in examples) * token

@@ -1,16 +1,22 @@
 """Everything that can be checked and loaded before a run writes or trains anything."""
 
+from collections import Counter
+from typing import Any
+
 from fedsim.attacks.extraction.canaries import Extraction
 from fedsim.attacks.runner import choose_attacks
 from fedsim.core import registry
 from fedsim.core.config.schema import CanariesConfig, Choice, Config
 from fedsim.core.errors import Incompatible, InputError
 from fedsim.core.seeds import derive_seed
-from fedsim.data.dataset import label_names, load_records, partition_records
+from fedsim.data.dataset import Dataset, label_names, load_records, partition_records
 from fedsim.data.encoding import with_room_for_template
 from fedsim.data.records import Record
+from fedsim.defenses.base import Defense
+from fedsim.defenses.dp.dp_sgd import DpSgd
 from fedsim.evaluation.scoring.measures import choose_measures
 from fedsim.experiments.adversaries import check_adversaries, choose_adversaries, require_among
+from fedsim.experiments.defaults import chosen_settings
 from fedsim.experiments.memory_estimate import warn_if_short_of_memory
 from fedsim.federation.aggregation.base import AggregationProtocol
 from fedsim.federation.defense_stack import Defenses, choose_defenses
@@ -36,7 +42,8 @@ def prepare(config: Config) -> Plan:
     config, membership = _with_attack_needs(config)
     registry.require_known("strategies", config.strategy.name)
     reading = load_records(config)
-    config = _with_derived_defaults(config, reading.records)
+    given = set(config.clients.model_fields_set)
+    config = _with_people(_with_clients(config, reading.records))
 
     strategy = build_strategy(config.strategy, cohort=config.clients.cohort_size)
     _check_ranges(config)
@@ -80,14 +87,19 @@ def prepare(config: Config) -> Plan:
         defense.check_update(config.public(), values=values)
     dataset = partition_records(config, reading, model, membership=membership)
     if dataset.candidates:  # so that a baseline without attacks gets the same records
-        data = config.data.model_copy(update={"candidates": len(dataset.candidates) // 2})
+        data = config.data.model_copy(update={"candidates": dataset.members})
         config = config.model_copy(update={"data": data})
+    _require_whole_people(config, defenses, dataset)
+    units = [defenses.count(shard.examples) for shard in dataset.shards]
+    chosen = chosen_settings(config, given, model, defenses, units)
+    config = _with_chosen(config, chosen)
+    defenses = choose_defenses(config.public())
     if defenses.trainer:
-        for size in {len(shard.examples) for shard in dataset.shards}:
+        for size in set(units):
             defenses.trainer.check_client(config.public(), records=size)
     known = sum(len(each.known_clients(config.clients.count)) for each in adversaries)
     warn_if_short_of_memory(config, model, dataset, defenses, known)
-    return Plan(config, server_seed, model, dataset, defenses, adversaries)
+    return Plan(config, server_seed, model, dataset, defenses, adversaries, chosen)
 
 
 def _require_public_classes(config: Config, defenses: Defenses) -> None:
@@ -120,25 +132,47 @@ def _with_attack_needs(config: Config) -> tuple[Config, bool]:
     return config.model_copy(update={"data": data, "attacks": config.attacks + added}), membership
 
 
-def _with_derived_defaults(config: Config, records: list[Record]) -> Config:
-    """Fill in the client settings whose defaults depend on the model or the data."""
-    derived: dict[str, float] = {"lr": _stable_learning_rate(config)}
-    if config.engine == "compose" and client_count():
-        derived["count"] = client_count()
+def _with_clients(config: Config, records: list[Record]) -> Config:
+    """Take the number of clients from the data or the containers, unless it is set."""
+    count = client_count() if config.engine == "compose" else None
     if records[0].client is not None:
-        derived["count"] = len({record.client for record in records})
-    unset = {k: v for k, v in derived.items() if k not in config.clients.model_fields_set}
-    return config.model_copy(update={"clients": config.clients.model_copy(update=unset)})
+        count = len({record.client for record in records})
+    if not count or "count" in config.clients.model_fields_set:
+        return config
+    return _with_chosen(config, {"clients": {"count": count}})
 
 
-def _stable_learning_rate(config: Config) -> float:
-    """A pretrained GPT-2 diverges at the rate that `tiny` needs."""
-    tiny = config.model.name == "tiny"
-    if config.clients.optimizer == "adamw":
-        return 3e-4 if tiny else 5e-5
-    if not tiny:
-        return 1e-3
-    return 0.03 if config.model.task == "causal_lm" else 0.003
+def _with_people(config: Config) -> Config:
+    """With `data.person`, DP-SGD protects people unless it is told otherwise."""
+    trainers = (
+        k for k in config.defenses if issubclass(registry.find("defenses", k, Defense), DpSgd)
+    )
+    unset = [key for key in trainers if config.data.person and "unit" not in config.defenses[key]]
+    return _with_chosen(config, {key: {"unit": "person"} for key in unset})
+
+
+def _with_chosen(config: Config, chosen: dict[str, dict[str, Any]]) -> Config:
+    clients = config.clients.model_copy(update=chosen.get("clients"))
+    defenses = {key: options | chosen.get(key, {}) for key, options in config.defenses.items()}
+    return config.model_copy(update={"clients": clients, "defenses": defenses})
+
+
+def _require_whole_people(config: Config, defenses: Defenses, dataset: Dataset) -> None:
+    """Each client spends the whole ε, so a person at two of them would spend it twice."""
+    if defenses.unit(config.public()) != "person" or config.engine == "remote":
+        return
+    if not config.data.person:
+        raise InputError(
+            "data.person: is needed to protect people. Name the column that holds them."
+        )
+    homes = Counter(
+        p for shard in dataset.shards for p in {e.person for e in shard.examples} - {None}
+    )
+    if spread := sum(count > 1 for count in homes.values()):
+        raise InputError(
+            f"data.person: {spread:,} of the people have records at several clients, and no one "
+            "client's ε would cover them. Give each person to one client, or remove data.client."
+        )
 
 
 def _check_ranges(config: Config) -> None:

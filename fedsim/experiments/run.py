@@ -11,12 +11,17 @@ from fedsim.core.io import writing
 from fedsim.core.update import fingerprint
 from fedsim.evaluation.report.page import write_report
 from fedsim.evaluation.scoring.measures import choose_measures
-from fedsim.evaluation.scoring.scorer import RunScorer
+from fedsim.evaluation.scoring.scorer import RunScorer, metric_for
 from fedsim.experiments.describe import describe
 from fedsim.experiments.harness import Experiment
 from fedsim.experiments.prepare import prepare
 from fedsim.experiments.published_model import PublishedModels
-from fedsim.experiments.reference_training import baseline_config, honest_config, train_baseline
+from fedsim.experiments.reference_training import (
+    baseline_configs,
+    honest_config,
+    train_baseline,
+    train_without_dp,
+)
 from fedsim.federation.engines.dispatch import federate
 from fedsim.models.load import quiet
 from fedsim.models.peft_folder import save_adapter
@@ -57,7 +62,7 @@ class Federation(Experiment[Config]):
     def __init__(self, settings: Config, on_round: Callable[[Run, int], None] | None) -> None:
         plan = prepare(settings)
         self._plan, self._on_round = plan, on_round
-        self._baseline, self._triggered = baseline_config(plan), plan.triggered()
+        self._baselines, self._triggered = baseline_configs(plan), plan.triggered()
         weights = fingerprint(plan.model.weights())
         super().__init__(plan.config, data_sha256=plan.dataset.sha256, model_sha256=weights)
 
@@ -98,12 +103,13 @@ class Federation(Experiment[Config]):
                     self._on_round(run, log.round)
         plan.model.set_weights(run.checkpoints.read(plan.config.rounds).weights)
         with quiet(), writing(run.path / "model"):
-            if plan.config.model.lora:
+            if plan.config.model.lora and not plan.config.model.pooled:  # which peft cannot run
                 save_adapter(plan.model, plan.config.model, run.path / "model")
             else:
                 plan.model.save(run.path / "model")
-        if self._baseline:
-            run.private.write_reference(train_baseline(self._baseline, plan))
+        if self._baselines:
+            last = run.private.utility(plan.config.rounds)[metric_for(plan.model.task).name]
+            run.private.write_reference(train_without_dp(self._baselines, plan, last))
         run.note(final_model_sha256=fingerprint(plan.model.weights()))
 
     def write_report(self, run: Run) -> None:

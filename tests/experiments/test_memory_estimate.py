@@ -10,6 +10,7 @@ from fedsim.experiments.prepare import prepare
     [
         ([], None),
         (["clients.batch_size=900", "clients.count=1", "data.max_records=1000"], "batch_size"),
+        (["clients.batch_size=900", "data.max_records=3000", "defenses=dp_sgd"], None),
         (["clients.count=100", "strategy=fedmedian"], "lower clients.count"),
         (["engine=processes"], "engine: local"),
     ],

@@ -1,6 +1,7 @@
 """What an engine is given: everything that a run needs, checked and loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from fedsim.attacks.poisoning.base import Adversary
 from fedsim.core.config.schema import Config
@@ -13,7 +14,7 @@ from fedsim.models.model import Example, Model
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start. `config` has its derived defaults filled in."""
+    """A run that is ready to start. `config` holds what is `chosen`, by section, for unset keys."""
 
     config: Config
     server_seed: int
@@ -21,6 +22,7 @@ class Plan:
     dataset: Dataset
     defenses: Defenses
     adversaries: tuple[Adversary, ...] = ()
+    chosen: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def malice(self) -> dict[int, Malice]:
         """What each malicious client does and knows, by its number."""
