@@ -4,9 +4,9 @@ This runs with the experimenter, so that the held-out records never reach the se
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,14 +17,17 @@ from fedsim.core.errors import NotApplicable
 from fedsim.core.update import Arrays
 from fedsim.evaluation.scoring.canaries import exposure
 from fedsim.evaluation.scoring.measures import choose_measures, take
-from fedsim.evaluation.scoring.training import ATTACK_SUCCESS, MAJORITY
+from fedsim.evaluation.scoring.similarity import rouge_l
+from fedsim.evaluation.scoring.training import ANSWERS, ATTACK_SUCCESS
 from fedsim.experiments.shadow_training import shadow_trainer
 from fedsim.federation.engines.plan import Plan
 from fedsim.federation.server.rounds import diverged
-from fedsim.models.load import clone, in_float32, pick_device
+from fedsim.models.load import clone, in_float32, pick_device, quiet
 from fedsim.models.model import Example, Model
-from fedsim.models.training.evaluate import measure_utility, share_answered
+from fedsim.models.training.evaluate import Outcomes, responses, share_answered
 from fedsim.runs.folder import Run
+
+_MOST_WRITTEN = 32  # responses
 
 
 class PublishedModels:
@@ -68,11 +71,19 @@ class PublishedModels:
 
     def _evaluate(self, server_round: int, weights: Arrays) -> None:
         self._scratch.set_weights(weights)
-        utility = measure_utility(self._scratch, held_out := self._plan.dataset.held_out)
+        model, dataset = self._scratch, self._plan.dataset
+        utility = (outcomes := Outcomes(model, held_out := dataset.held_out)).utility()
         if not all(map(math.isfinite, utility.values())):
             raise diverged(server_round, self._plan.defenses.protocol)
-        if self._scratch.task == "classification":
-            utility[MAJORITY] = max(Counter(e.label for e in held_out).values()) / len(held_out)
+        utility |= outcomes.of_classes()
+        last = server_round == self._plan.config.rounds
+        for client, own in dataset.by_client.items() if last else ():
+            utility |= {f"{name}/{client}": value for name, value in outcomes.utility(own).items()}
+        if model.template and (last or not server_round):  # writing is slow
+            with quiet():
+                pairs = responses(model, held_out[:_MOST_WRITTEN])
+            if pairs:
+                utility[ANSWERS.name] = fmean(rouge_l(*pair) for pair in pairs)
         if self._triggered:
             utility[ATTACK_SUCCESS.name] = share_answered(self._scratch, self._triggered)
         with torch.no_grad():

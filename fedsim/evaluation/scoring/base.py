@@ -38,6 +38,7 @@ class Metric:
         limits: The least and the greatest value that it can have.
         meaning: What it measures, for a reader who has not met it.
         role: What a report asks for it by, if anything.
+        of_model: Whether it is a further figure of the trained model, which cards and sweeps show.
         outcome: For the verdict, a sentence about the last model's figure, which stands in `{}`.
         harmful_growth: Training made the model worse if its figure grew by more than this factor.
     """
@@ -53,6 +54,7 @@ class Metric:
     limits: tuple[float, float] = (0, 1)
     meaning: str = ""
     role: Role | None = None
+    of_model: bool = False
     outcome: str = ""
     harmful_growth: float | None = None
 

@@ -102,8 +102,14 @@ def _compare(truth: Text, guess: Text) -> dict[str, float]:
         "exact_match": 0.0,
         "rouge1": overlap(_ngrams(true, 1), _ngrams(other, 1)),
         "rouge2": overlap(_ngrams(true, 2), _ngrams(other, 2)),
-        "rougeL": _f_measure(LCSseq.similarity(true, other), len(true), len(other)),
+        "rougeL": rouge_l(truth.text, guess.text),
     }
+
+
+def rouge_l(truth: str, guess: str) -> float:
+    """Compare two texts by their longest common subsequence of words."""
+    true, other = words(truth), words(guess)
+    return _f_measure(LCSseq.similarity(true, other), len(true), len(other))
 
 
 def _ngrams(sequence: list[str], n: int) -> set[_Gram]:

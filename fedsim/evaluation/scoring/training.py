@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from fedsim.evaluation.scoring.base import FinishedRound, Metric, Scorer
+from fedsim.models.training.evaluate import MAJORITY
 from fedsim.runs.folder import Score
 
 PERPLEXITY = Metric(
@@ -21,8 +23,22 @@ ACCURACY = Metric(
     meaning="The share of unseen records put in the right class.",
     role="classification",
 )
-MAJORITY = "majority"
-"""Beside a held-out accuracy: that of always naming the commonest class."""
+_MORE = partial(Metric, shown="detail", of_model=True)
+MACRO_F1 = _MORE("macro_f1", "Macro-F1", meaning="The mean of each class's F1, so rare ones count.")
+MCC = _MORE(
+    "mcc",
+    "MCC",
+    limits=(-1, 1),
+    meaning="How the answers correlate with the truth. Guessing gives 0.",
+)
+AUROC = _MORE(
+    "auroc", "AUROC", meaning="How well a class's records rank above the rest. Guessing gives 0.5."
+)
+ANSWERS = _MORE(
+    "answer_rougeL",
+    "Answers",
+    meaning="How much of an unseen record's response the model writes, by ROUGE-L.",
+)
 EPSILON = Metric(
     "epsilon",
     "ε",
@@ -36,6 +52,7 @@ ATTACK_SUCCESS = Metric(
     "attack_success_rate",
     "Attack success",
     meaning="The share of unseen records that get the adversary's answer with its trigger added.",
+    of_model=True,
     outcome="The trigger gets the adversary's answer for {:.0%} of records",
 )
 
@@ -47,7 +64,7 @@ class UtilityScorer(Scorer):
     other figure stands beside the same training with no adversary, or else beside round 0.
     """
 
-    metrics = (PERPLEXITY, ACCURACY, ATTACK_SUCCESS)
+    metrics = (PERPLEXITY, ACCURACY, MACRO_F1, MCC, AUROC, ANSWERS, ATTACK_SUCCESS)
     _untrained: dict[str, float]
 
     def score(self, finished: FinishedRound) -> Iterator[Score]:
@@ -57,6 +74,11 @@ class UtilityScorer(Scorer):
             self._untrained = figures
         majority = figures.pop(MAJORITY, None)
         for name, value in figures.items():
+            if client := name.partition("/")[2]:  # the last model's figure for one client
+                own = name.partition("/")[0]
+                metric = Metric(f"client_{own}", own)
+                yield metric.score(number, value, figures[own], target=int(client))
+                continue
             baseline = None if name == ATTACK_SUCCESS.name else self._untrained.get(name)
             if name == ACCURACY.name and majority is not None:
                 baseline = majority
