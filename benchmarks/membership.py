@@ -97,7 +97,7 @@ def from_run(data: Path, split: str, row: str, out: Path, shadows: int) -> None:
         together = curve.roc.auc(level)
         check = f"simultaneous [{together.low:.3f}, {together.high:.3f}]"
         if curve.limit:
-            check += f", over the limit by {curve.roc.excess(curve.limit, level):+.3f}"
+            check += f", ε ≥ {curve.measured(level).epsilon:.2f}"
         print(f"{line(f'{row}: {curve.name}', curve.roc)} {check} |")
 
 

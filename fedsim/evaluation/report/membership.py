@@ -1,5 +1,6 @@
 """A run's membership results: a curve for each attack, and the records that stand out most."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,15 +9,18 @@ from typing import Self
 import numpy as np
 
 from fedsim.core.escape import printable
+from fedsim.core.privacy import Unit
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.sentences import NOT_SHOWN, plain
 from fedsim.evaluation.report.summary import Summary, View, view_of
 from fedsim.evaluation.scoring.membership import MembershipScorer, Tally
+from fedsim.evaluation.scoring.one_run import one_run_epsilon
 from fedsim.evaluation.scoring.roc import LOW_FPR, DpBound, Rate, Roc
 from fedsim.evaluation.scoring.scorer import read_round
 from fedsim.runs.server_files import Recorded
 
 _MOST_EXPOSED = 10
+_USUAL_DELTA = 1e-5
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Curve:
     Attributes:
         variant: Whether it is one of an attack's further scores.
         limit: What the run's guarantee allows, if one covers this view.
+        by_lot: The curve with every member, trained on or not.
     """
 
     name: str
@@ -35,6 +40,12 @@ class Curve:
     auc: Rate
     tpr: Rate | None
     limit: DpBound | None
+    by_lot: Roc
+
+    def measured(self, confidence: float) -> DpBound:
+        """Return a lower bound on ε, at the δ of its limit."""
+        delta = self.limit.delta if self.limit else _USUAL_DELTA
+        return DpBound(one_run_epsilon(self.by_lot, delta=delta, confidence=confidence), delta)
 
 
 @dataclass(frozen=True)
@@ -53,12 +64,19 @@ class Membership:
     Attributes:
         strongest: The curve with the highest AUC, among those that beat chance with 95% confidence
             for all curves at once.
-        refuted: The curves whose lower bound passes their limit, with that confidence.
+        blind: The AUC of a guess that ignores the training.
+        measured: The largest lower bound on the ε of a `unit`, with that confidence.
+        claimed: What the run's guarantee allows the attack that gave it, if one covers that.
+        refuted: The attacks whose lower bound passes their limit.
         notes: How to read the figures.
     """
 
     curves: tuple[Curve, ...]
     strongest: Curve | None
+    blind: float
+    unit: Unit
+    measured: DpBound
+    claimed: DpBound | None
     refuted: tuple[str, ...]
     exposed: tuple[Exposed, ...]
     control: bool
@@ -81,29 +99,51 @@ class Membership:
         if not (curves := tuple(filter(None, found))):
             return None
         level = 1 - 0.05 / len(curves)
-        clear = [curve for curve in curves if curve.roc.auc(level).low > 0.5]
+        clear = [curve for curve in curves if curve.roc.auc(level).low > summary.data.blind_auc]
+        main = [curve for curve in curves if not curve.variant]  # each costs confidence
+        bounds = [(c, c.measured(1 - 0.05 / len(main))) for c in main]
+        best, measured = max(bounds, key=lambda pair: (pair[1].epsilon, bool(pair[0].limit)))
         return cls(
+            blind=summary.data.blind_auc,
+            unit=scorer.unit,
+            measured=measured,
+            claimed=best.limit,
             curves=curves,
             strongest=max(clear, key=lambda curve: curve.auc.value, default=None),
-            refuted=tuple(c.name for c in curves if c.limit and c.roc.excess(c.limit, level) > 0),
+            refuted=tuple(c.name for c, low in bounds if c.limit and low.epsilon > c.limit.epsilon),
             exposed=_exposed(scorer, [pooled[c.name] for c in clear if not c.variant]),
             control=scorer.control,
             notes=_notes(scorer, curves, summary.data.duplicates, summary.recorded),
         )
 
     def in_words(self) -> Iterator[str]:
-        """Yield the verdict's sentences, if any attack found members or passed its limit."""
+        """Yield the verdict's sentences: any members that were found, and the measured ε."""
         best = self.strongest
         if best and self.control:
             yield f"The control failed: {best.name} told apart records that nobody trained on."
         elif best:
             auc = best.auc.value
-            yield f"{best.view.capitalize()} showed which records were used: AUC {auc:.2f}."
+            what = "whose" if self.unit == "person" else "which"
+            yield f"{best.view.capitalize()} showed {what} records were used: AUC {auc:.2f}."
             if others := [c.auc.value for c in self.curves if c.view == "the model" != best.view]:
                 yield f"The model alone gave {max(others):.2f}."
-            yield "A blind guess has an AUC of 0.50."
+            yield f"A blind guess has an AUC of {self.blind:.2f}."
         if self.refuted:
             yield f"The claimed ε is refuted: {', '.join(self.refuted)} beat its limit."
+        if self.blind > 0.5:
+            yield (
+                "The unused records are of another kind than the used ones: their words alone give "
+                f"an AUC of up to {self.blind:.2f}. So the membership test shows little."
+            )
+        elif not self.control:
+            low = math.floor(self.measured.epsilon * 100) / 100
+            beside = "with no guarantee that covers this test"
+            if self.claimed:
+                beside = f"beside the {formats.epsilon(self.claimed.epsilon)} that the claim allows"
+            yield (
+                f"Measured for a {self.unit}: ε ≥ {low:.2f} at δ = {self.measured.delta:.2g}, with "
+                f"95% confidence, {beside}."
+            )
 
     def without_text(self) -> Self:
         """Return them with the exposed records' text left out, since no attack read that."""
@@ -125,10 +165,13 @@ def _curve(summary: Summary, scorer: MembershipScorer, name: str, tally: Tally) 
         return None
     last = tally.finding
     record, client = summary.limits(last.round, on_model=last.on_model)
+    if record and scorer.unit == "person" and summary.local_unit == "record":
+        record = record.group(summary.data.most_of_a_person if summary.data else 1)
     # With and without one record, its client differs by a removal and an addition.
     limits = filter(None, (record, client and client.group(2)))
     limit = min(limits, default=None)
-    return Curve(name, view_of(last), name != last.attack, roc, roc.auc(), roc.tpr_at(), limit)
+    rates, by_lot = (roc.auc(), roc.tpr_at()), scorer.roc_by_lot(tally) or roc
+    return Curve(name, view_of(last), name != last.attack, roc, *rates, limit, by_lot)
 
 
 def _exposed(scorer: MembershipScorer, pooled: list[Tally]) -> tuple[Exposed, ...]:
@@ -154,6 +197,8 @@ def _notes(
         how = f"which {source}. They match in class and length, but any other difference between "
         how += "the two sets can pass for membership"
     notes = [f"The candidates are {others:,} members and as many non-members, {how}."]
+    if scorer.unit == "person":
+        notes.append("Each is a person, who scores the mean of their records.")
     if duplicates:
         notes.append(f"Repeated records, here {duplicates:,}, are never candidates.")
     if scorer.control:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsim.core.privacy import Unit
 from fedsim.core.results import Finding, Target
 from fedsim.evaluation.scoring.base import FinishedRound, Metric, Scorer
 from fedsim.evaluation.scoring.roc import LOW_FPR, Floats, Roc
@@ -55,6 +56,7 @@ class MembershipScorer(Scorer):
         candidates: The records tested.
         others: Marks the non-members.
         control: Whether the members were withheld too.
+        unit: What is a member or not.
         counts_all: Whether every member counts.
         tallies: The evidence so far, by the name of its scores. Masked uploads are left out.
     """
@@ -69,6 +71,9 @@ class MembershipScorer(Scorer):
         self.tallies: dict[str, Tally] = {}
         self._place = {candidate.ids: index for index, candidate in enumerate(self.candidates)}
         self._in_model = np.zeros_like(self.others)
+        people = [-1 - n if c.person is None else c.person for n, c in enumerate(self.candidates)]
+        self._person = np.unique(np.array(people, dtype=int), return_inverse=True)[1]
+        self.unit: Unit = "person" if max(people, default=-1) >= 0 else "record"
 
     def score(self, finished: FinishedRound) -> Iterator[Score]:
         if not self.candidates:
@@ -80,10 +85,10 @@ class MembershipScorer(Scorer):
             if self.counts_all:
                 members = np.array([c.client in finding.contributors for c in self.candidates])
             for name, evidence in finding.evidence.items():
-                yield from _scores(self._roc(evidence, members), number, name, finding.target)
+                yield from self._scores(self._roc(evidence, members), number, name, finding.target)
         for name, tally in self.tallies.items():
             if tally.finding.round == number:
-                yield from _scores(self.roc(tally), number, name, "sum")
+                yield from self._scores(self.roc(tally), number, name, "sum")
 
     def add(self, finished: FinishedRound) -> None:
         """Pool a round's evidence with that of the earlier ones."""
@@ -104,19 +109,25 @@ class MembershipScorer(Scorer):
         """Return the curve of pooled evidence, or None if there is no member to find."""
         return self._roc(tally.evidence, ~self.others if self.counts_all else tally.trained)
 
+    def roc_by_lot(self, tally: Tally) -> Roc | None:
+        """Return the curve with every member, trained on or not, which is the one that ε bounds."""
+        return self._roc(tally.evidence, ~self.others)
+
     def _roc(self, evidence: ArrayLike, members: _Mask) -> Roc | None:
-        scores = np.asarray(evidence)
-        return Roc.of(scores[members], scores[self.others]) if members.any() else None
+        """A person scores the mean of their records, and is a member if any of those is."""
+        scores = np.bincount(self._person, np.asarray(evidence)) / np.bincount(self._person)
+        inside, outside = (np.bincount(self._person, marks) > 0 for marks in (members, self.others))
+        return Roc.of(scores[inside], scores[outside]) if members.any() else None
 
     def _trained(self, finished: FinishedRound, clients: Iterable[int]) -> _Mask:
         marks = np.zeros_like(self.others)
         marks[[self._place[r.ids] for r in finished.truths(clients) if r.ids in self._place]] = True
         return marks
 
-
-def _scores(roc: Roc | None, number: int, attack: str, target: Target) -> Iterator[Score]:
-    # Members are chosen by lot, so a guess that ignores the training has exactly these baselines.
-    rates = ((AUC, roc.auc(), 0.5), (TPR, roc.tpr_at(), LOW_FPR)) if roc else ()
-    for metric, rate, chance in rates:
-        if rate:
-            yield metric.score(number, rate.value, chance, attack=attack, target=target)
+    def _scores(self, roc: Roc | None, number: int, attack: str, target: Target) -> Iterator[Score]:
+        # Where members are chosen by lot, a guess that ignores the training has these baselines.
+        blind = self._data.blind_auc if self._data else 0.5
+        rates = ((AUC, roc.auc(), blind), (TPR, roc.tpr_at(), LOW_FPR)) if roc else ()
+        for metric, rate, chance in rates:
+            if rate:
+                yield metric.score(number, rate.value, chance, attack=attack, target=target)

@@ -103,19 +103,6 @@ class Roc:
         high = 1 - _least(missed, len(self.members), risk)
         return Rate(float(found[int(count * fpr)] / len(self.members)), float(low), float(high))
 
-    def excess(self, limit: DpBound, confidence: float = 0.95) -> float:
-        """Return how far the curve's lower confidence bound rises above the limit, at its worst.
-
-        A positive value refutes the guarantee. The bound holds at all tested thresholds at once.
-        """
-        count = len(self.others)
-        ladder = np.unique(np.geomspace(1, count, 10).astype(int)) - 1
-        passed = np.union1d(ladder, count - 1 - ladder)
-        risk = (1 - confidence) / (2 * len(passed))
-        false = beta.isf(risk, passed + 1, count - passed)
-        true = _least(_above(self.members, self.others[passed]), len(self.members), risk)
-        return float((true - limit.max_tpr(false)).max())
-
 
 def _above(falling: Floats, cuts: Floats) -> NDArray[np.intp]:
     return np.searchsorted(-falling, -cuts, side="left")

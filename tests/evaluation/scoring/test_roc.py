@@ -42,15 +42,6 @@ def test_too_few_non_members_give_no_rate():
     assert gaussians(1, 99, 0).tpr_at() is None
 
 
-def test_limit_is_kept_by_the_laplace_mechanism_and_passed_by_less_noise():
-    def excess(scale, seed):
-        members, others = np.random.default_rng(seed).laplace([[1], [0]], scale, (2, 1000))
-        return Roc.of(members, others).excess(DpBound(1, 0))
-
-    assert max(excess(1, seed) for seed in range(20)) <= 0
-    assert excess(0.4, 0) > 0
-
-
 def test_group_bound():
     assert DpBound(0.5, 1e-5).group(3) == pytest.approx((1.5, 1e-5 * (1 + math.e**0.5 + math.e)))
     assert DpBound(8, 1e-5).group(1000).max_tpr(1e-6) == 1
