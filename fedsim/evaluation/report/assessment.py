@@ -22,7 +22,7 @@ from fedsim.evaluation.report.page import TEMPLATES, render
 from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.significance import sure_on_any_upload
 from fedsim.evaluation.report.summary import Summary
-from fedsim.evaluation.report.verdict import FLAWS
+from fedsim.evaluation.report.verdict import FLAWS, price, worst_client
 from fedsim.runs.folder import Run
 
 _LEAKS: dict[Reason, str] = {
@@ -36,6 +36,10 @@ _LEAKS: dict[Reason, str] = {
 _HEADLINES = {
     "bounded": "A mathematical guarantee limits what can leak, and no test found a leak.",
     "unknown": "No test found a leak, but nothing rules one out.",
+}
+_UNTESTED = {
+    "bounded": "A mathematical guarantee limits what can leak. No attack was run against it.",
+    "unknown": "No attack could be scored, and nothing rules out a leak.",
 }
 _TASKS = {"causal_lm": "write text", "classification": "put each record in a class"}
 _ENDINGS = {"out_of_time": "ran out of time", "not_covered": "does not apply to this set-up"}
@@ -73,6 +77,7 @@ def write_assessment(run: Run, path: Path) -> None:
         attacked=len({(f.round, f.target) for f in summary.findings if f.guess and not f.on_model}),
         granted=list(dict.fromkeys(what for f in summary.findings for what in _beyond(f))),
         flaws=FLAWS,
+        costs=[*price(summary), *worst_client(summary)],
         formats=formats,
     )
     write_text(path, page)
@@ -86,6 +91,8 @@ def _beyond(finding: Finding) -> tuple[str, ...]:
 def _headline(evidence: Evidence) -> str:
     if evidence.reason == "above_baseline" and evidence.above_baseline:
         return f"From what was sent, an attacker {evidence.above_baseline[0].reveals}."
+    if not evidence.scored and not evidence.leaked:
+        return _UNTESTED[kind_of(evidence.reason)]
     return _LEAKS.get(evidence.reason) or _HEADLINES[kind_of(evidence.reason)]
 
 
@@ -104,16 +111,14 @@ def _tests(evidence: Evidence) -> Iterator[Test]:
             "Told which records were used",
             meaning,
             f"{best.auc.value:.0%}",
-            "50%",
+            f"{members.blind:.0%}",
             bool(members.strongest),
         )
     if secrets := evidence.secrets:
-        (found, planted), control = secrets.tally, secrets.groups[0]
+        (got, planted), control = secrets.tally, secrets.groups[0]
         meaning = "The share of secrets, planted for this test, that the trained model writes out."
         blind = f"{control.extracted / len(control.answers):.0%}"
-        yield Test(
-            "Made the model repeat secrets", meaning, f"{found / planted:.0%}", blind, found > 0
-        )
+        yield Test("Made the model repeat secrets", meaning, f"{got / planted:.0%}", blind, got > 0)
 
 
 def _untested(summary: Summary) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
+from typing import Any, get_args
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -85,7 +85,8 @@ def charts(runs: Mapping[str, Summary], unknown: Sequence[str]) -> Iterator[Char
                 caption += f" Always naming the commonest class gets {' or '.join(shares)}."
             yield Chart(f"Held-out {metric.name}", caption, line_chart(list(runs), lines))
 
-    for metric in dict.fromkeys(m for summary in runs.values() for m in summary.model_scores):
+    others = (m for summary in runs.values() for m in summary.model_scores if m.shown != "detail")
+    for metric in dict.fromkeys(others):
         lines = {
             label: Line(
                 {s.round: s.value for s in scores},
@@ -100,9 +101,10 @@ def charts(runs: Mapping[str, Summary], unknown: Sequence[str]) -> Iterator[Char
         yield Chart(metric.label, caption, line_chart(list(runs), lines, limits))
 
     by_unit: dict[Unit, dict[str, dict[int, float]]] = {
-        "record": {label: summary.epsilon for label, summary in runs.items()},
-        "client": {label: summary.client_epsilon for label, summary in runs.items()},
+        unit: {label: s.epsilon for label, s in runs.items() if s.local_unit == unit}
+        for unit in get_args(Unit)
     }
+    by_unit["client"] = {label: summary.client_epsilon for label, summary in runs.items()}
     for unit, spent in by_unit.items():
         if lines := {label: Line({0: 0.0} | by) for label, by in spent.items() if by}:
             caption = f"The largest of any {unit}. A run without a line has no such bound."

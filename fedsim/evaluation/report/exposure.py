@@ -7,10 +7,11 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from fedsim.core.ground_truth import GroundTruth, digest
+from fedsim.core.ground_truth import GroundTruth
 from fedsim.evaluation.report.records_read import singled_out
 from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.scoring.reconstruction import secrets_in
+from fedsim.evaluation.scoring.similarity import Text
 
 # An e-mail address, or four digits or more. Some tokenizers put space around punctuation.
 _IDENTIFIER = re.compile(r"\b[\w.]{1,64} ?@ ?\w+(?: ?\. ?\w+)+|\d(?:[ ./-]{0,3}\d){3,}")
@@ -51,7 +52,10 @@ class Exposure:
         identifiers, found = set[str](), set[str]()
         for finding in (f for f in summary.findings if f.guess and f.guess.describes_batch):
             assert finding.guess
-            guesses = (*(finding.guess.sequences or ()), *(finding.guess.fragments or ()))
+            guesses: tuple[Text, ...] = (
+                *(finding.guess.sequences or ()),
+                *(finding.guess.fragments or ()),
+            )
             guessed = {sentence.ids for sentence in finding.guess.sequences or ()}
             owned = summary.run.private.truths(finding.round, finding.contributors)
             owners |= {truth: client for client, truth in owned}
@@ -69,13 +73,14 @@ class Exposure:
         exposed = exact | nearly | named
 
         def people(records: set[GroundTruth]) -> int:
-            return len({data.people.get(digest(record.ids)) for record in records} - {None})
+            return len({record.person for record in records} - {None})
 
+        everyone = people(set(owners))
         return cls(
             records=Share(len(exact), len(owners)),
             nearly=len(nearly),
             clients=Share(len({owners[r] for r in exposed}), len(set(owners.values()))),
-            people=Share(people(exposed), people(set(owners))) if data.people else None,
+            people=Share(people(exposed), everyone) if everyone else None,
             identifiers=Share(len(found), len(identifiers)),
             declared=bool(data.secrets),
         )

@@ -32,6 +32,8 @@ def utility(value: float, metric: Metric) -> str:
     """Return a share as a percentage, and any other figure as it is."""
     if metric.limits == (0, 1):
         return f"{value:.1%}"
+    if metric.limits == (-1, 1):
+        return f"{value:.3f}"
     return f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
 
 
@@ -51,7 +53,13 @@ def progress(summary: Summary) -> str:
 
 def model_figures(summary: Summary) -> list[str]:
     """Return the last model's other figures, each after its name."""
-    return [f"{m.label.lower()} {utility(s[-1].value, m)}" for m, s in summary.model_scores.items()]
+    latest, figures = max(summary.utility, default=0), []
+    for metric, (*_, score) in summary.model_scores.items():
+        abbreviated = metric.label[1:] != metric.label[1:].lower()
+        if score.round == latest:
+            name = metric.label if abbreviated else metric.label.lower()
+            figures.append(f"{name} {utility(score.value, metric)}")
+    return figures
 
 
 def no_better(accuracy: float, majority: float | None) -> str:
@@ -86,9 +94,18 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def chosen_line(summary: Summary) -> str:
+    """Say what a private run picked, if anything."""
+    picked = ", ".join(f"{key} = {value:g}" for key, value in summary.run.server.chosen().items())
+    return picked and f"Chosen from the model, ε and the number of records: {picked}."
+
+
 def data_line(data: DataSummary) -> str:
     """Say how many records there are, and what was left out or cut."""
-    text = f"{count(sum(data.records), 'record')} for training, {len(data.held_out):,} held out"
+    about = f" about {sum(data.people):,} people" if data.people else ""
+    text = (
+        f"{count(sum(data.records), 'record')}{about} for training, {len(data.held_out):,} held out"
+    )
     text += f", {data.cut:,} cut to length" * bool(data.cut)
     text += f", {data.too_short:,} left out as too short" * bool(data.too_short)
     text += f", {data.empty:,} left out as empty" * bool(data.empty)

@@ -17,8 +17,8 @@ class Claim(NamedTuple):
 
 
 def stated_claims(summary: Summary) -> Iterator[Claim]:
-    """Yield the claim for a record and that for a client, if the run has them."""
-    record, logs = summary.protection("record"), summary.rounds
+    """Yield the claim for a record or a person and that for a client, if the run has them."""
+    record, logs = summary.protection(summary.local_unit), summary.rounds
     flaws: list[Flaw] = ["adversary_has_records"] if summary.adversary_has_records else []
     if summary.config.engine == "remote" and record in summary.protections:
         yield make_claim(record.budget, record.delta, record, *flaws)

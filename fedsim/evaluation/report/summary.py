@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeAlias
 from fedsim.core.catalog import defense_title
 from fedsim.core.client_log import FAILED, LogEntry
 from fedsim.core.config.schema import PublicConfig
+from fedsim.core.errors import InputError
 from fedsim.core.ground_truth import GroundTruth
 from fedsim.core.privacy import Protection, Unit
 from fedsim.core.results import Finding
@@ -85,6 +86,8 @@ class Summary:
         """Read a run folder, finished or not. `only` reads just enough to show one round."""
         if only is None:
             run.require_whole()
+        if (manifest := run.manifest).status == "failed" and not run.server.folder.exists():
+            raise InputError(f"{run.path}: failed before it had any result. {manifest.error}")
         with run.reading():
             config = run.server.config()
             scores = run.scores if only is None else run.round_scores(only - 1, only)
@@ -97,7 +100,7 @@ class Summary:
             logs = map(run.private.client_log, range(config.clients.count))
             return cls(
                 run=run,
-                manifest=run.manifest,
+                manifest=manifest,
                 config=config,
                 claims=run.server.claims(),
                 protections=run.server.protections(),
@@ -154,16 +157,22 @@ class Summary:
 
     @property
     def model_scores(self) -> dict[Metric, list[Score]]:
-        """The model's other figures by round: an adversary's success, and plug-ins' metrics."""
+        """The model's other figures by round: further qualities, an adversary's, and plug-ins'."""
         of_model = [score for score in self.scores if score.attack is None]
-        metrics = [m for m in declared_metrics().values() if m.outcome]
+        metrics = [m for m in declared_metrics().values() if m.of_model]
         metrics += self.added_metrics.values()
         found = {m: [score for score in of_model if score.metric == m.name] for m in metrics}
         return {metric: scores for metric, scores in found.items() if scores}
 
     @property
+    def by_client(self) -> dict[int, float]:
+        """The last model's held-out figure for each client, where clients differ."""
+        name = f"client_{self.utility_metric.name}"
+        return {int(score.target): score.value for score in self.scores if score.metric == name}
+
+    @property
     def epsilon(self) -> dict[int, float]:
-        """The largest ε of any record, by round. Empty without a guarantee."""
+        """The largest ε of any record or person, by round. Empty without a guarantee."""
         name, largest = metric_for("privacy_spent").name, dict[int, float]()
         for score in self.scores:
             if score.metric == name and score.target != "sum":
@@ -177,14 +186,23 @@ class Summary:
 
     @property
     def any_epsilon(self) -> dict[int, float]:
-        """The ε of a record if there is one, and else that of a client."""
+        """The ε of a record or a person if there is one, and else that of a client."""
         return self.epsilon or self.client_epsilon
+
+    @property
+    def local_unit(self) -> Unit:
+        """What `epsilon` protects, which the clients' own training gives."""
+        return "person" if any(p.unit == "person" for p in self.protections) else "record"
+
+    @property
+    def unit(self) -> Unit:
+        """What `any_epsilon` protects."""
+        return self.local_unit if self.epsilon else "client"
 
     @property
     def simulated(self) -> bool:
         """Whether `any_epsilon` is that of seeded noise, which protects nobody."""
-        unit: Unit = "record" if self.epsilon else "client"
-        return bool(self.any_epsilon) and self.protection(unit).seeded
+        return bool(self.any_epsilon) and self.protection(self.unit).seeded
 
     @property
     def adversary_has_records(self) -> bool:

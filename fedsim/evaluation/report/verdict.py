@@ -12,6 +12,7 @@ from fedsim.evaluation.report.records_read import RecordsRead
 from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.significance import sure_score
 from fedsim.evaluation.report.summary import MeanScore, Summary
+from fedsim.runs.server_files import step_seconds
 
 UNKNOWN_MEANS = "Unknown is not safe: no leak was found, and no ε bounds one."
 _NOT_PRIVACY = "That is not privacy: nothing here bounds what a stronger attack could learn."
@@ -32,8 +33,8 @@ FLAWS: dict[Flaw, str] = {
     "run_unfinished": "It does not count the round that has not finished.",
     "not_recorded": "A part of the training was not recorded, so its steps cannot be counted.",
     "update_without_noise": (
-        "Some of what a client sends was trained without noise. Every step, of every client, must "
-        "go through the optimizer that Opacus returns."
+        "Some of what a client sends was made without clipping or noise. Every step must use "
+        "the optimizer that Opacus returns, and under ghost clipping its loss too."
     ),
     "mechanism_not_accounted": "Opacus's adaptive and distributed modes are not accounted.",
     "not_poisson_sampled": (
@@ -41,8 +42,8 @@ FLAWS: dict[Flaw, str] = {
         "make_private returns, one step for each batch."
     ),
     "loss_mixes_records": (
-        "The loss is a mean over the batch's tokens, so one record's length changes the others' "
-        "gradients before they are clipped. Average each record's own tokens first."
+        "One record's length or class changes the others' gradients before they are clipped, as in "
+        "a mean over the batch's tokens. Take each record's own loss first, without padding."
     ),
 }
 
@@ -87,6 +88,7 @@ def verdict_on(evidence: Evidence) -> Verdict:
         *_cost(summary),
         *_harm(summary),
         *_against_majority(summary),
+        *worst_client(summary),
     ]
     if result != "leaked":
         headline, *rest = _no_leak(evidence, details)
@@ -221,7 +223,35 @@ def _cost(summary: Summary) -> list[str]:
     text = f"{metric.label} is {last}, beside {first} untrained"
     if reference.error:
         return [f"{text}. Without DP, training failed; `reference` can change its settings."]
-    return [f"{text} and {formats.quality(reference.utility[-1], summary)} without DP."]
+    return [
+        f"{text} and {formats.quality(reference.utility[-1], summary)} without DP.",
+        *price(summary),
+    ]
+
+
+def price(summary: Summary) -> list[str]:
+    """Say what a step of DP-SGD takes in records and time, beside one without DP."""
+    reference, clients = summary.reference, summary.config.clients
+    if not (summary.epsilon and reference and reference.batch_size):
+        return []
+    ours = f"{clients.batch_size:,} {'people' if summary.unit == 'person' else 'records'}"
+    theirs = formats.count(reference.batch_size, "record")
+    seconds = step_seconds(summary.rounds, clients.local_steps)
+    if summary.config.engine == "local" and seconds and reference.step_seconds:  # as that one is
+        ours, theirs = f"{ours} and {seconds:.2g} s", f"{theirs} and {reference.step_seconds:.2g} s"
+    return [f"A step takes {ours}, beside {theirs} without DP."]
+
+
+def worst_client(summary: Summary) -> list[str]:
+    """Name the client whom the last model serves worst."""
+    if len(figures := summary.by_client) < 2:
+        return []
+    metric = summary.utility_metric
+    ranked = sorted(figures, key=figures.__getitem__, reverse=not metric.higher_is_better)
+    worst, best = (formats.utility(figures[client], metric) for client in (ranked[0], ranked[-1]))
+    return [
+        f"Client {ranked[0]} fares worst: its {metric.name} is {worst}, and the best one's {best}."
+    ]
 
 
 def _harm(summary: Summary) -> list[str]:

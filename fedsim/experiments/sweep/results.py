@@ -125,7 +125,7 @@ class Point:
     @property
     def unit(self) -> str:
         """What `epsilon` protects."""
-        return "record" if self.first.epsilon else "client" if self.first.client_epsilon else ""
+        return self.first.unit if self.first.any_epsilon else ""
 
     @property
     def noise(self) -> float | None:

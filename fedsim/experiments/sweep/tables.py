@@ -47,7 +47,7 @@ def columns(points: Sequence[Point], *, brief: bool = False) -> dict[str, list[s
 
     metrics = " or ".join(dict.fromkeys(point.first.utility_metric.name for point in points))
     table, names = dict[str, list[str]](), points[0].names if points else {}
-    for unit in ("record", "client"):
+    for unit in ("record", "person", "client"):
         table[f"ε of a {unit}"] = [
             formats.epsilon(p.epsilon, simulated=p.first.simulated) if p.unit == unit else "–"
             for p in points
