@@ -27,6 +27,7 @@ from fedsim.cli import (
     run,
     scaffold,
     sweep,
+    tune,
 )
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.escape import printable
@@ -45,7 +46,7 @@ _GROUPS: dict[str, list[Callable[..., None]]] = {
         attack.attack,
         extract.extract,
     ],
-    "Compare and check defenses": [sweep.sweep, epsilon.epsilon, audit.audit],
+    "Choose and check defenses": [tune.tune, sweep.sweep, epsilon.epsilon, audit.audit],
     "Containers and other machines": [compose.compose, join.join],
     "Plug-ins": [listing.list_plugins, new.new],
     "Labs and teaching": [labs.icl, labs.diffusion, scaffold.course],

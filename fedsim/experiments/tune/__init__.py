@@ -1,0 +1,1 @@
+"""`fedsim tune`: finding settings at which a model learns under DP-SGD."""
