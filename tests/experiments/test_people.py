@@ -44,6 +44,7 @@ def test_run_names_its_unit_and_tests_people_against_what_it_allows(
     members, verdict = Membership.of(summary), judge(summary)
     assert (run.result["unit"], members.unit) == (unit, "person")
     assert members.claimed.epsilon == pytest.approx(limit, rel=0.01)
+    assert members.measured.delta == 1e-5  # six records together have a δ that hides everything
     assert len(members.curves[0].roc.others) == len(summary.data.candidates) / 12
     assert f"{unit} is protected at ε = 2.00" in " ".join([verdict.headline, *verdict.details])
     (entry,) = run.private.client_log(0).entries()

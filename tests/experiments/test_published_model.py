@@ -5,6 +5,7 @@ import math
 import shutil
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
@@ -12,6 +13,7 @@ from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 import fedsim
 from fedsim.attacks.extraction import beam_search
 from fedsim.attacks.extraction.ranking import distinct
+from fedsim.defenses.dp.noise import Cryptographic
 from fedsim.evaluation.report.canaries import Secrets
 from fedsim.evaluation.report.membership import Membership
 from fedsim.evaluation.report.summary import Summary
@@ -167,3 +169,13 @@ def test_a_copy_is_a_whole_record_or_a_long_run_of_words():
 
 def test_near_duplicates_are_ranked_once():
     assert list(distinct(["a b c d e", "a b c d x", "v w x y z"], range(3))) == [0, 2]
+
+
+def test_measured_epsilon_above_the_claim_refutes_it(run_small, on_narrow, monkeypatch):
+    monkeypatch.setattr(Cryptographic, "normal", lambda self, count: np.zeros(count, np.float32))
+    run = run_small(
+        *(on_narrow, "attacks=membership_update", "defenses.dp_sgd.epsilon=0.5"),
+        *("data={max_records: 200, candidates: 60}", "clients={batch_size: 60, lr: 0.1}"),
+    )
+    assert (run.result["result"], run.result["reason"]) == ("leaked", "epsilon_refuted")
+    assert "beside the 0.50 that the claim allows" in run.report.read_text(encoding="utf-8")

@@ -5,9 +5,6 @@ is nearly tight, but its grid outgrows memory at very large ε. There the Rényi
 Both are upper bounds, so the smaller is reported. Steps that sample nothing add up to one Gaussian
 mechanism, whose ε is exact.
 
-Balle and Wang, "Improving the Gaussian Mechanism for Differential Privacy", ICML 2018,
-https://arxiv.org/abs/1805.06530.
-
 Gopi, Lee and Wutschitz, "Numerical Composition of Differential Privacy", NeurIPS 2021,
 https://arxiv.org/abs/2106.02848.
 
@@ -25,9 +22,9 @@ from functools import cache
 from opacus.accountants import RDPAccountant
 from opacus.accountants.analysis import prv, rdp
 from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
 
 from fedsim.core.errors import InputError
+from fedsim.core.gaussian import gaussian_epsilon
 from fedsim.core.privacy import DpEvent, Guarantee
 
 _History = tuple[tuple[float, float, int], ...]  # Opacus's (noise, sample rate, steps)
@@ -93,26 +90,14 @@ def calibrate_noise(
 def _compose(history: _History, delta: float, only_renyi: bool) -> Guarantee:
     if not history:
         return Guarantee(epsilon=0.0, delta=delta, accountant="PRV")
-    loose = _renyi(history, delta)
     if not only_renyi and all(rate == 1 for _, rate, _ in history):
-        apart = math.sqrt(sum(steps / noise**2 for noise, _, steps in history))
-        return Guarantee(epsilon=_gaussian(apart, delta, loose), delta=delta, accountant="exact")
+        shift = math.sqrt(sum(steps / noise**2 for noise, _, steps in history))
+        return Guarantee(epsilon=gaussian_epsilon(shift, delta), delta=delta, accountant="exact")
+    loose = _renyi(history, delta)
     bounds = None if only_renyi else _prv(history, delta, loose)
     if bounds and bounds[1] <= loose:
         return Guarantee(epsilon=max(bounds[1], 0.0), delta=delta, accountant="PRV")
     return Guarantee(epsilon=loose, delta=delta, accountant="RDP")
-
-
-def _gaussian(apart: float, delta: float, loose: float) -> float:
-    """Return the ε between two unit normals whose means are `apart`, which is at most `loose`."""
-
-    def excess(epsilon: float) -> float:
-        kept = math.exp(min(epsilon + log_ndtr(-apart / 2 - epsilon / apart), 0))
-        return float(ndtr(apart / 2 - epsilon / apart) - kept - delta)
-
-    if excess(0) <= 0 or excess(loose) >= 0:
-        return 0.0 if excess(0) <= 0 else loose
-    return min(float(brentq(excess, 0, loose, xtol=1e-9)) + 1e-8, loose)
 
 
 def _renyi(history: _History, delta: float) -> float:

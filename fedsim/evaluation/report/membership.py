@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 
 from fedsim.core.escape import printable
-from fedsim.core.privacy import Unit
+from fedsim.core.privacy import LARGEST_DELTA, Unit
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.sentences import NOT_SHOWN, plain
 from fedsim.evaluation.report.summary import Summary, View, view_of
 from fedsim.evaluation.scoring.membership import MembershipScorer, Tally
-from fedsim.evaluation.scoring.one_run import one_run_epsilon
+from fedsim.evaluation.scoring.one_run import gaussian_epsilon_from_guesses, one_run_epsilon
 from fedsim.evaluation.scoring.roc import LOW_FPR, DpBound, Rate, Roc
 from fedsim.evaluation.scoring.scorer import read_round
 from fedsim.runs.server_files import Recorded
@@ -43,9 +43,17 @@ class Curve:
     by_lot: Roc
 
     def measured(self, confidence: float) -> DpBound:
-        """Return a lower bound on ε, at the δ of its limit."""
-        delta = self.limit.delta if self.limit else _USUAL_DELTA
+        """Return a lower bound on ε, at the δ of its limit unless that would hide everything."""
+        own = self.limit and self.limit.delta <= LARGEST_DELTA
+        delta = self.limit.delta if self.limit and own else _USUAL_DELTA
         return DpBound(one_run_epsilon(self.by_lot, delta=delta, confidence=confidence), delta)
+
+    def refutes(self, confidence: float) -> bool:
+        """Whether it is surely better than its limit allows."""
+        if not self.limit:
+            return False
+        low = one_run_epsilon(self.by_lot, delta=self.limit.delta, confidence=confidence)
+        return low > self.limit.epsilon
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Membership:
             for all curves at once.
         blind: The AUC of a guess that ignores the training.
         measured: The largest lower bound on the ε of a `unit`, with that confidence.
+        as_gaussian: The larger one that holds if the privacy curve is that of Gaussian noise.
         claimed: What the run's guarantee allows the attack that gave it, if one covers that.
         refuted: The attacks whose lower bound passes their limit.
         notes: How to read the figures.
@@ -76,6 +85,7 @@ class Membership:
     blind: float
     unit: Unit
     measured: DpBound
+    as_gaussian: float
     claimed: DpBound | None
     refuted: tuple[str, ...]
     exposed: tuple[Exposed, ...]
@@ -101,16 +111,23 @@ class Membership:
         level = 1 - 0.05 / len(curves)
         clear = [curve for curve in curves if curve.roc.auc(level).low > summary.data.blind_auc]
         main = [curve for curve in curves if not curve.variant]  # each costs confidence
-        bounds = [(c, c.measured(1 - 0.05 / len(main))) for c in main]
+        sure = 1 - 0.05 / len(main)
+        bounds = [(curve, curve.measured(sure)) for curve in main]
         best, measured = max(bounds, key=lambda pair: (pair[1].epsilon, bool(pair[0].limit)))
         return cls(
             blind=summary.data.blind_auc,
             unit=scorer.unit,
             measured=measured,
+            as_gaussian=one_run_epsilon(
+                best.by_lot,
+                delta=measured.delta,
+                confidence=sure,
+                test=gaussian_epsilon_from_guesses,
+            ),
             claimed=best.limit,
             curves=curves,
             strongest=max(clear, key=lambda curve: curve.auc.value, default=None),
-            refuted=tuple(c.name for c, low in bounds if c.limit and low.epsilon > c.limit.epsilon),
+            refuted=tuple(curve.name for curve in main if curve.refutes(sure)),
             exposed=_exposed(scorer, [pooled[c.name] for c in clear if not c.variant]),
             control=scorer.control,
             notes=_notes(scorer, curves, summary.data.duplicates, summary.recorded),
@@ -136,10 +153,15 @@ class Membership:
                 f"an AUC of up to {self.blind:.2f}. So the membership test shows little."
             )
         elif not self.control:
-            low = math.floor(self.measured.epsilon * 100) / 100
-            beside = "with no guarantee that covers this test"
-            if self.claimed:
-                beside = f"beside the {formats.epsilon(self.claimed.epsilon)} that the claim allows"
+            bounds = self.measured.epsilon, self.as_gaussian
+            low, gaussian = (math.floor(bound * 100) / 100 for bound in bounds)
+            beside = "and no guarantee covers this test"
+            if gaussian > low:
+                beside += f". Gaussian noise that let as much through would have ε ≥ {gaussian:.2f}"
+            if (claimed := self.claimed) and claimed.delta < 1:
+                beside = f"beside the {formats.epsilon(claimed.epsilon)} that the claim allows"
+                if claimed.delta != self.measured.delta:
+                    beside += f" at δ = {claimed.delta:.2g}"
             yield (
                 f"Measured for a {self.unit}: ε ≥ {low:.2f} at δ = {self.measured.delta:.2g}, with "
                 f"95% confidence, {beside}."

@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 
-from fedsim.evaluation.scoring.one_run import epsilon_from_guesses, one_run_epsilon
+from fedsim.evaluation.scoring.one_run import (
+    epsilon_from_guesses,
+    gaussian_epsilon_from_guesses,
+    one_run_epsilon,
+)
 from fedsim.evaluation.scoring.roc import Roc
 
 
@@ -18,6 +22,11 @@ from fedsim.evaluation.scoring.roc import Roc
 def test_bound_is_that_of_an_independent_library(candidates, guesses, right, delta, reference):
     found = epsilon_from_guesses(candidates, guesses, right, delta, 0.05)
     assert found == pytest.approx(reference, abs=1e-3)
+
+
+def test_gaussian_bound_is_that_of_the_same_library():
+    found = gaussian_epsilon_from_guesses(600, 150, 140, 1e-5, 0.05)
+    assert found == pytest.approx(3.5424, abs=1e-3)
 
 
 def test_bound_keeps_below_the_laplace_mechanisms_epsilon_and_passes_it_with_less_noise():
