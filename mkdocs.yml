@@ -21,6 +21,7 @@ nav:
       - explorer.md
   - How-to guides:
       - assess.md
+      - tuning.md
       - configuration.md
       - data.md
       - models.md
