@@ -22,6 +22,7 @@ from fedsim.models.model import Example, Model
 
 _FALSE_ALARMS = 0.01  # the chance that pure noise gives any token at all
 _THINNED = 0.7  # of the share of targets at the top of the ranking
+_TIED = 1e-4  # float32 leaves leverages this far apart
 _CLIFF = 1.5  # the slope of log size on log rank; Zipf's law gives used rows one of about 1
 _SHEER = 4.0  # a few surviving rows may all be used, so they need this slope to be split
 _FEW_ROWS = 500
@@ -187,6 +188,8 @@ def _rows_by_leverage(update: Tensor, size: Tensor, rounding: Tensor) -> TokenMa
     ranking = leverage.argsort(descending=True)
     share = is_target[ranking[: int(is_target.sum())]].float().mean()
     end = int((is_target[ranking].float() - _THINNED * share).cumsum(0).argmax()) + 1
+    # In a small batch all used rows have leverage 1, and only rounding orders them.
+    end = int((leverage >= leverage[ranking[end - 1]] * (1 - _TIED)).sum())
     used, possible = is_target.clone(), is_target.clone()
     used[ranking[:end]] = True
     possible[ranking[: _generous(end)]] = True
