@@ -22,7 +22,7 @@ NOISE = "defenses.dp_sgd.noise_multiplier"
 CONFIG = {
     "rounds": 1,
     "data": {"max_records": 20},
-    "clients": {"count": 1, "batch_size": 4},
+    "clients": {"count": 1, "batch_size": 4, "lr": 1e-3},
     "attacks": ["embedding_tokens"],
     "sweep": {NOISE: [1e-4, -1, 3], "seed": [0, 1]},
 }
