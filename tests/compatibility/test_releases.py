@@ -94,7 +94,8 @@ def test_old_run_is_scored_as_it_was(old_runs):
     scorer = RunScorer(run := fedsim.Run("federated"))
     for log in run.server.rounds():
         scorer.score(log)
-    assert run.scores == stored
+    newer = {"read_so_far", "guess_rougeL"}
+    assert [score for score in run.scores if score.metric not in newer] == stored
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def _headline(evidence: Evidence) -> str:
 
 def _tests(evidence: Evidence) -> Iterator[Test]:
     summary = evidence.summary
-    for metric in (metric for metric in summary.metrics if not metric.cumulative):
+    for metric in summary.upload_metrics:
         if score := summary.overall(metric):
             found = bool(sure_on_any_upload(summary, metric))
             found |= metric.role == "whole_records" and evidence.read is not None

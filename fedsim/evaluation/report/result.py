@@ -41,7 +41,7 @@ class Evidence:
     @property
     def inconclusive(self) -> list[tuple[Metric, MeanScore]]:
         """The scores that look higher than their baselines."""
-        scores = ((m, self.summary.overall(m)) for m in self.summary.metrics if not m.cumulative)
+        scores = ((m, self.summary.overall(m)) for m in self.summary.upload_metrics)
         return [(m, s) for m, s in scores if s and round(s.value, 2) > round(s.baseline, 2)]
 
     @property

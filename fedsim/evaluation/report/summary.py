@@ -165,6 +165,11 @@ class Summary:
         return {metric: scores for metric, scores in found.items() if scores}
 
     @property
+    def upload_metrics(self) -> list[Metric]:
+        """The metrics by which a single upload is judged."""
+        return [metric for metric in self.metrics if metric.judged and not metric.cumulative]
+
+    @property
     def by_client(self) -> dict[int, float]:
         """The last model's held-out figure for each client, where clients differ."""
         name = f"client_{self.utility_metric.name}"

@@ -12,6 +12,7 @@ from fedsim.evaluation.report.records_read import RecordsRead
 from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.significance import sure_score
 from fedsim.evaluation.report.summary import MeanScore, Summary
+from fedsim.evaluation.scoring.coverage import READ_SO_FAR
 from fedsim.runs.server_files import step_seconds
 
 UNKNOWN_MEANS = "Unknown is not safe: no leak was found, and no ε bounds one."
@@ -101,7 +102,10 @@ def _leak(evidence: Evidence) -> list[str]:
     """Say what the server read. For secrets and members, the first of the details says it."""
     match evidence.reason:
         case "records_read" if evidence.read:
-            return [f"The server read {_share(evidence.read)} word for word."]
+            return [
+                f"The server read {_share(evidence.read)} word for word.",
+                *_so_far(evidence.summary),
+            ]
         case "above_baseline" if evidence.above_baseline:
             metric, score = evidence.above_baseline
             headline = f"The server {metric.reveals}: {metric.label} {_against_chance(score)}."
@@ -113,6 +117,17 @@ def _leak(evidence: Evidence) -> list[str]:
             count = formats.count(evidence.unscored, "sentence")
             return [f"The server read {count} that it could verify.", _UNSCORED]
     return []
+
+
+def _so_far(summary: Summary) -> list[str]:
+    """Say how much of a client's text all rounds together gave away."""
+    latest = {score.target: score for score in summary.scores if score.metric == READ_SO_FAR.name}
+    worst = max(latest.values(), key=lambda score: score.value, default=None)
+    if not worst or worst.round < 2 or not worst.value:
+        return []
+    return [
+        f"By round {worst.round}, it had {worst.value:.1%} of all client {worst.target}'s records."
+    ]
 
 
 def _no_leak(evidence: Evidence, details: list[str]) -> list[str]:
@@ -202,7 +217,7 @@ def _malice(summary: Summary) -> list[str]:
 
 
 def _masking(summary: Summary) -> list[str]:
-    per_upload = [metric for metric in summary.metrics if not metric.cumulative]
+    per_upload = summary.upload_metrics
     if not any(summary.overall(metric, masked=True) for metric in per_upload):
         return []
     if any(sure_score(summary, metric, masked=True) for metric in per_upload):

@@ -34,6 +34,7 @@ class Metric:
             declared metric that does gives the headline.
         over: What a batch's score is a mean over, which sets the width of its interval.
         cumulative: Whether a round's value covers all rounds so far, so that a run's is its last.
+        judged: Whether a score above its baseline is a sign of a leak.
         higher_is_better: For whoever the metric serves: the attacker, or for utility the clients.
         limits: The least and the greatest value that it can have.
         meaning: What it measures, for a reader who has not met it.
@@ -50,6 +51,7 @@ class Metric:
     reveals: str = ""
     over: Literal["records", "tokens", "secrets"] = "records"
     cumulative: bool = False
+    judged: bool = True
     higher_is_better: bool = True
     limits: tuple[float, float] = (0, 1)
     meaning: str = ""

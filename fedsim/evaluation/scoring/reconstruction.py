@@ -30,6 +30,12 @@ EXACT_MATCH = Metric(
     meaning="The share of sentences that came back with every token right.",
     role="whole_records",
 )
+PRECISION = Metric(
+    "guess_rougeL",
+    "ROUGE-L per guess",
+    judged=False,  # one guess at a known wording would score high
+    meaning="How much of each sentence that was offered is right, however many were missed.",
+)
 Comparison: TypeAlias = Callable[[Guess], dict[str, float]]
 """Scores a guess about one batch, by metric."""
 BASELINE_DRAWS = 5
@@ -48,6 +54,7 @@ class ReconstructionScorer(Scorer):
             reveals="read parts of sentences",
             meaning="How many of a sentence's words came back in the right order.",
         ),
+        PRECISION,
         Metric(
             "response_rougeL",
             "Response ROUGE-L",
@@ -119,7 +126,12 @@ class ReconstructionScorer(Scorer):
             if not pool and (half := len(truths) // 2):  # one half of the batch guesses the other
                 mixed = generator.sample(list(truths), len(truths))
                 against, draw = self._comparison(mixed[half:], self._data), mixed[:half]
-            blind.append(against(_as_guess(draw, like=guess)))
+            values = against(_as_guess(draw, like=guess))
+            if PRECISION.name in values and 0 < (offered := len(guess.sequences or ())) < len(draw):
+                # Fewer guesses each find a closer record, so the blind ones must be as few.
+                fewer = against(_as_guess(draw[:offered], like=guess))
+                values[PRECISION.name] = fewer[PRECISION.name]
+            blind.append(values)
         for name, value in compare(guess).items():
             baseline = fmean(draw.get(name, 0) for draw in blind)
             place: dict[str, Any] = {"attack": finding.attack, "target": finding.target}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fedsim.core.results import Finding
 from fedsim.evaluation.scoring.base import FinishedRound, Metric, Role, Scorer
 from fedsim.evaluation.scoring.canaries import CanaryScorer
+from fedsim.evaluation.scoring.coverage import CoverageScorer
 from fedsim.evaluation.scoring.measures import Measure, store_metrics
 from fedsim.evaluation.scoring.membership import MembershipScorer
 from fedsim.evaluation.scoring.reconstruction import MeasureScorer, ReconstructionScorer
@@ -16,6 +17,7 @@ SCORERS: list[type[Scorer]] = [
     UtilityScorer,
     EpsilonScorer,
     ReconstructionScorer,
+    CoverageScorer,
     MembershipScorer,
     CanaryScorer,
 ]

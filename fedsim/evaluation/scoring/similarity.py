@@ -49,11 +49,15 @@ def label_f1(truth: Sequence[int | None], guess: Sequence[int | None]) -> float:
 
 
 def sentence_metrics(truths: Sequence[Text], guesses: Sequence[Text]) -> dict[str, float]:
-    """Average over one-to-one pairs. A truth or a guess that is left over counts as 0."""
+    """Average over one-to-one pairs. A truth or a guess that is left over counts as 0.
+
+    `guess_rougeL` is a precision: it leaves out the truths that are left over.
+    """
     guesses = with_copies(truths, guesses)
     pairs = [_compare(truths[t], guesses[g]) for t, g in pair_up(truths, guesses).items()]
     slots = max(len(truths), len(guesses), 1)
-    return {metric: sum(pair[metric] for pair in pairs) / slots for metric in SENTENCE_METRICS}
+    means = {metric: sum(pair[metric] for pair in pairs) / slots for metric in SENTENCE_METRICS}
+    return means | ({"guess_rougeL": means["rougeL"] * slots / len(guesses)} if guesses else {})
 
 
 def with_copies(truths: Sequence[Text], guesses: Sequence[G]) -> list[G]:

@@ -20,7 +20,13 @@ def test_rouge_by_hand():
         sentences("the cat sat on the mat"), sentences("The mat, the cat sat")
     )
     assert scores == pytest.approx(
-        {"exact_match": 0, "rouge1": 10 / 11, "rouge2": 6 / 9, "rougeL": 6 / 11}
+        {
+            "exact_match": 0,
+            "rouge1": 10 / 11,
+            "rouge2": 6 / 9,
+            "rougeL": 6 / 11,
+            "guess_rougeL": 6 / 11,
+        }
     )
 
 
