@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
 from fedsim.core.config.schema import PublicConfig, Settings
+from fedsim.core.errors import RunError
 from fedsim.core.privacy import Protection
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Upload, flatten, unflatten
@@ -92,6 +93,11 @@ class _NoisingCollector(PlainCollector):
 
     def _play(self, train_messages: dict[int, Message]) -> Iterator[Upload | Contribution]:
         context, defense, adaptive = self._context, self._defense, self._defense.adaptive_clip
+        if context.round <= int(context.state.get("round", 0)):
+            raise RunError(
+                f"{defense.display_name} pays for one sum a round, but the strategy asked for a "
+                f"second in round {context.round}."
+            )
         draws = defense.randomness(derive_seed(context.seed, "dp_fedavg", context.round))
         drawn, expected = defense.cohort(self._config, context.round, draws)
         sampled = {client: message for client, message in train_messages.items() if drawn[client]}
@@ -101,6 +107,7 @@ class _NoisingCollector(PlainCollector):
         budget = adaptive.budget if adaptive else 0
         scale, vote = math.sqrt(1 - budget) / clip, math.sqrt(budget)
         total = defense.noise_of(self._config, context, draws, context.size + 1)
+        context.state["round"] = np.array(context.round)
         for item in super()._play(sampled):
             if isinstance(item, Contribution):
                 values = flatten(item.update)

@@ -59,7 +59,6 @@ class DpFtrl(CentralDp):
         # A round that nobody was connected for still counts, or clients would come too close.
         for _ in range(context.round - int(state.get("round", 0))):
             total += matrix.next_noise(draws.normal(size).astype(np.float64), buffers)
-        state["round"] = np.array(context.round)
         return total * self._multiplier(config)
 
     def _multiplier(self, config: PublicConfig) -> float:

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy.linalg import toeplitz
 
+from fedsim import RunError
 from fedsim.defenses.dp.correlated import Toeplitz, fitted
+from fedsim.federation.aggregation.dp_fedavg import DpFedAvg
 from fedsim.federation.aggregation.dp_ftrl import DpFtrl
 
 MATRIX = Toeplitz(decays=(0.9, 0.4), scales=(0.2, 0.3))
@@ -60,3 +62,10 @@ def test_resumed_run_goes_on_with_the_same_buffers_and_clip(run_small, tmp_path)
         run_small(*settings, out=tmp_path / "run", on_round=interrupt)
     resumed, whole = run_small(*settings, out=tmp_path / "run", resume=True), run_small(*settings)
     assert resumed.scores == whole.scores
+
+
+@pytest.mark.parametrize("defense", [DpFtrl, DpFedAvg])
+def test_second_sum_in_a_round_is_refused(defense, federate):
+    (federation := federate(protocol=defense(epsilon=1))).round(1)
+    with pytest.raises(RunError, match="one sum a round"):
+        federation.round(1)
