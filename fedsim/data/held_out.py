@@ -16,7 +16,6 @@ from fedsim.models.model import Example
 
 Weights: TypeAlias = dict[int, float]
 """How much each held-out record counts for a client, by its index."""
-_MOST_TESTED = 10_000
 
 
 def hold_out(data: DataConfig, people: Sequence[Person], records: Sequence[Record]) -> list[Person]:
@@ -48,10 +47,8 @@ def read_test(
                 f"{len(both):,} of its people, such as '{min(both)}', are in data.source too. "
                 "Keep each person's records on one side."
             )
-        most = data.max_held_out if "max_held_out" in data.model_fields_set else _MOST_TESTED
-        chosen = (
-            records[index] for index in np.random.default_rng(0).permutation(len(records))[:most]
-        )
+        order = np.random.default_rng(0).permutation(len(records))
+        chosen = (records[index] for index in order[: data.max_held_out])
         encoded = ((record, encoder.encode(record)) for record in chosen)
         if not (usable := [(r, encoder.cut(e)) for r, e in encoded if encoder.is_usable(e)]):
             raise InputError("has no record that is long enough to test on.")

@@ -31,6 +31,8 @@ from fedsim.federation.server.strategy_factory import (
 )
 from fedsim.models.load import load_model, pick_device
 
+_MOST_TESTED = 10_000
+
 
 def prepare(config: Config) -> Plan:
     """Return the plan, or raise `InputError`. Cheap checks come before a model is downloaded."""
@@ -43,7 +45,7 @@ def prepare(config: Config) -> Plan:
     registry.require_known("strategies", config.strategy.name)
     reading = load_records(config)
     given = set(config.clients.model_fields_set)
-    config = _with_people(_with_clients(config, reading.records))
+    config = _with_people(_with_clients(_with_test_size(config), reading.records))
 
     strategy = build_strategy(config.strategy, cohort=config.clients.cohort_size)
     _check_ranges(config)
@@ -140,6 +142,14 @@ def _with_clients(config: Config, records: list[Record]) -> Config:
     if not count or "count" in config.clients.model_fields_set:
         return config
     return _with_chosen(config, {"clients": {"count": count}})
+
+
+def _with_test_size(config: Config) -> Config:
+    """Written into the config, so that a baseline is tested on the same records."""
+    if not config.data.test or "max_held_out" in config.data.model_fields_set:
+        return config
+    data = config.data.model_copy(update={"max_held_out": _MOST_TESTED})
+    return config.model_copy(update={"data": data})
 
 
 def _with_people(config: Config) -> Config:

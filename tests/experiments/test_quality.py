@@ -7,6 +7,8 @@ import fedsim
 from fedsim import InputError, Model
 from fedsim.evaluation.report.summary import Summary
 from fedsim.evaluation.report.verdict import worst_client
+from fedsim.experiments.prepare import prepare
+from fedsim.experiments.reference_training import baseline_configs
 from fedsim.models import pooling
 from fedsim.models.model import Example
 
@@ -47,6 +49,14 @@ def test_figures_are_those_of_the_saved_model_on_the_test_file(run_small, files,
     by_site = [sum(each) / len(each) for each in right.values()]
     assert list(summary.by_client.values()) == pytest.approx(by_site)
     assert f"Client {by_site.index(min(by_site))} fares worst" in worst_client(summary)[0]
+
+
+def test_baseline_without_dp_is_tested_on_the_same_records(files, on_narrow):
+    settings = *files(), on_narrow, "data.classes=[x, y]", "defenses=dp_sgd"
+    plan = prepare(fedsim.load_config({}, settings))
+    assert [config.data.max_held_out for config in (plan.config, *baseline_configs(plan))] == [
+        10_000
+    ] * 2
 
 
 def test_test_file_with_another_class_is_refused(run_small, files):
