@@ -18,6 +18,7 @@ from fedsim.models.model import Model
 
 _WORK = 7e8  # parameters times records in a step, which two cores do in a few seconds
 _LEAST_BATCH, _BATCH_OF_FEATURES = 32, 4096
+_USUAL_RECORDS = 256
 
 
 class Scale(NamedTuple):
@@ -65,6 +66,8 @@ def chosen_settings(
         units: Each client's number of records, or of people if those are sampled.
     """
     scale, public = scale_of(config, model), config.public()
+    if defenses.protocol and defenses.protocol.client_level:  # whose ε covers these numbers too
+        units = [_USUAL_RECORDS]
     clients: dict[str, Any] = {"lr": scale.rates[config.clients.optimizer == "adamw"]}
     if model.head_only:
         clients["batch_size"] = min(_BATCH_OF_FEATURES, max(units))

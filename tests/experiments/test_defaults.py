@@ -40,3 +40,8 @@ def test_switching_dp_on_keeps_most_of_the_learning_and_states_the_price(command
     assert math.log(first / last) > 0.8 * math.log(first / summary.reference.utility[-1])
     assert f"clients.batch_size = {summary.config.clients.batch_size}" in out
     assert "beside 8 records and" in price(summary)[0]
+
+
+def test_choice_tells_no_clients_size_where_whole_clients_are_protected():
+    head = "model={task: classification, head_only: true}", "defenses=[dp_sgd, dp_fedavg]"
+    assert chosen(*head, "data.max_records=60") == chosen(*head, "data.max_records=90")
