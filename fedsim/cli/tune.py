@@ -49,6 +49,8 @@ def tune(
         rows.append([part, str(len(own)), formats.utility(best.quality, metric)])
     if rows:
         console.table(["Trained", "Trials", f"Best {metric.name}"], rows)
+    else:
+        console.say("The number of trials is drawn by lot, and was 0. These settings are untried.")
     clients, model = chosen.clients, chosen.model
     console.say()
     console.say(

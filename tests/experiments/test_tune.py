@@ -56,7 +56,11 @@ def test_tuned_config_runs_learns_and_carries_what_the_search_spent(
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--epsilon 0", "--epsilon"), ("--epsilon 1 --set strategy=fedadam", "Only FedAvg")],
+    [
+        ("--epsilon 0", "--epsilon"),
+        ("--epsilon 1 --set strategy=fedadam", "Only FedAvg"),
+        ("--epsilon 1 --seconds 0.01", "no time for a search"),
+    ],
 )
 def test_what_cannot_be_tuned_is_refused(options, message, command, root):
     status, _, errors = command("tune", root / "configs/leak.yaml", *options.split())

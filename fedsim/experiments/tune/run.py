@@ -27,6 +27,7 @@ _EPSILONS = (1.0, 3.0, 8.0)
 _FOR_TRIALS = 0.5  # of the time. The rest is for loading, a head's features and the figure
 _HELD_OUT = {"held_out": 0.15, "max_held_out": 2000}
 _MOST_HELD_OUT_TO_WRITE = 256  # a language model takes long over each
+_KEPT = ("delta", "unit", "tuning_epsilon")
 _NO_NOISE = 1e-6
 
 
@@ -72,7 +73,7 @@ def tune(
     config, path = load_config(source, overrides), out or fresh_path(f"{source.stem}-tuned")
     require_unused(path)
     given = config.model_dump(mode="json", exclude_unset=True)
-    options = {k: v for k, v in config.defenses.get("dp_sgd", {}).items() if k in ("delta", "unit")}
+    options = {k: v for k, v in config.defenses.get("dp_sgd", {}).items() if k in _KEPT}
     given["defenses"] = config.defenses | {"dp_sgd": options | {"epsilon": epsilon}}
     with naming_file(source):
         units = _units(prepare(load_config(given)))
@@ -122,7 +123,8 @@ def _for_trials(config: Config, given: dict[str, Any]) -> Config:
 def _config_text(given: dict[str, Any], done: Tuning) -> str:
     config, trainer = done.settings.config, done.settings.trainer
     options = given["defenses"]["dp_sgd"] | {"clip": trainer.clip}
-    options |= {"tuning_epsilon": done.spent} if done.spent else {}
+    if done.spent:  # beside what any earlier search spent
+        options["tuning_epsilon"] = round(done.spent + (options.get("tuning_epsilon") or 0), 2)
     values: dict[str, Any] = given | {
         "rounds": config.rounds,
         "model": config.model.model_dump(mode="json", exclude_defaults=True),

@@ -62,7 +62,9 @@ class Search:
         self.units = [len(trainer.units(examples)) for examples in self._shards]
         self._parts = model_settings(config)
         self._models = {part: self._load(config, part) for part in self._parts}
-        self.space = Space.of(config, self._models, self.units, seconds=seconds)
+        self.space = Space.of(
+            config, self._models, self.units, seconds=seconds, people=trainer.unit == "person"
+        )
         self._untrained = Outcomes(plan.model, plan.dataset.held_out) if self._writes else None
 
     @property
@@ -115,10 +117,9 @@ class Search:
         scale = scale_of(config, self._models[shape.part])
         trainer = trainer.model_copy(update={"clip": float(f"{scale.clip * trial.clip:.2g}")})
         units = round(sum(self.units) / len(self.units))
-        level = {
-            "epsilon": None,
-            "noise_multiplier": self._charge(shape, trainer, units).noise_multiplier,
-        }
+        # Less noise than the trials had could allow a higher rate, but none has been tried.
+        noise = max(self._charge(shape, t, units).noise_multiplier for t in (trainer, self.trainer))
+        level = {"epsilon": None, "noise_multiplier": noise}
         rate = trial.rate * private_rate(config, scale, trainer.model_copy(update=level), units)
         clients = clients.model_copy(update={"lr": float(f"{rate:.2g}")})
         return Settings(config.model_copy(update={"clients": clients}), trainer)

@@ -12,8 +12,9 @@ from typing import Any, Literal, Self, TypeAlias
 import torch
 
 from fedsim.core.config.schema import Config, ModelConfig
+from fedsim.core.errors import InputError
 from fedsim.data.messages import generate_messages
-from fedsim.defenses.dp.clipping import clipped_gradient_sum
+from fedsim.defenses.dp.clipping import clipped_gradient_sum, clipped_person_sum
 from fedsim.models.load import clone
 from fedsim.models.model import Example, Model
 
@@ -24,7 +25,7 @@ _SMALLEST_BATCH = 16
 _LONGEST_TRIAL = 1 / 8  # of the time
 _MOST_TRIALS = 5  # for each part, on average. More find little, and each costs ε
 _NOISE_A_SECOND = 3e7  # values
-_PROBE = 8  # records
+_PROBE, _OF_A_PERSON = 8, 4  # records
 
 
 def model_settings(config: Config) -> dict[Part, ModelConfig]:
@@ -80,18 +81,34 @@ class Space:
 
     @classmethod
     def of(
-        cls, config: Config, models: dict[Part, Model], units: Sequence[int], *, seconds: float
+        cls,
+        config: Config,
+        models: dict[Part, Model],
+        units: Sequence[int],
+        *,
+        seconds: float,
+        people: bool,
     ) -> Self:
-        """Share the time among the parts. If no trial fits into it, plan for the quickest."""
-        every = [shape for part, m in models.items() for shape in _shapes(config, part, m, units)]
+        """Share the time among the parts. `people` says whether the units are people."""
+        every = [
+            shape
+            for part, model in models.items()
+            for shape in _shapes(config, part, units, *_seconds(config, model, people))
+        ]
         quick = [shape for shape in every if shape.seconds <= seconds * _LONGEST_TRIAL]
+        if not quick:
+            times = min(shape.seconds for shape in every) / (seconds * _LONGEST_TRIAL)
+            raise InputError(
+                "--seconds: leaves no time for a search. "
+                f"Give at least {math.ceil(2 * times)} times as much."
+            )
         # At one ε, a larger batch or more steps at a rate to suit them rarely do worse.
         shapes = [a for a in quick if not any(b != a and b.covers(a) for b in quick)]
         trials, parts = {}, {shape.part for shape in shapes}
         for shape in shapes:
             alike = [other.seconds for other in shapes if other.part == shape.part]
             trials[shape] = min(seconds / len(parts) / sum(alike), _MOST_TRIALS / len(alike))
-        return cls(trials or {min(every, key=lambda shape: shape.seconds): 1})
+        return cls(trials)
 
     @property
     def mean(self) -> float:
@@ -107,25 +124,24 @@ class Space:
         return Trial(shape, "adamw" if generator.random() < adamw else "sgd", rate, clip)
 
 
-def _shapes(config: Config, part: Part, model: Model, units: Sequence[int]) -> Iterator[Shape]:
-    a_record, a_step = _seconds(config, model)
+def _shapes(
+    config: Config, part: Part, units: Sequence[int], a_unit: float, a_step: float
+) -> Iterator[Shape]:
     most = max(units)
     sizes = {min(max(math.ceil(most / n), _SMALLEST_BATCH), most) for n in _BATCHES_AN_EPOCH}
     for steps, size in product(_STEPS, sorted(sizes)):
         rounds = min(steps, 10)
-        seconds = steps * config.clients.cohort_size * (a_step + size * a_record)
+        seconds = steps * config.clients.cohort_size * (a_step + size * a_unit)
         yield Shape(part, size, rounds, steps // rounds, seconds)
 
 
-def _seconds(config: Config, model: Model) -> tuple[float, float]:
-    """Time a record's gradient on made-up text, and estimate the rest of a step."""
+def _seconds(config: Config, model: Model, people: bool) -> tuple[float, float]:
+    """Time a record's or a person's gradient on made-up text, and estimate the rest of a step."""
     text = " ".join(record.text for record in generate_messages(64, seed=0))
     ids = model.cut(model.encode(text), max(config.data.max_tokens // 2, model.min_length))
-    count = 1024 if model.head_only else _PROBE
-    batch, copy = (
-        [Example(ids, label=0)] * count,
-        clone(model, share=True, device=model.network.device),
-    )
+    count = 1024 if model.head_only and not people else _PROBE
+    batch = [Example(ids, label=0)] * count
+    copy = clone(model, share=True, device=model.network.device)
     parameters = list(copy.trainable(config.clients.frozen).values())
     copy.network.requires_grad_(False).train()
     for parameter in parameters:
@@ -133,6 +149,9 @@ def _seconds(config: Config, model: Model) -> tuple[float, float]:
     with torch.enable_grad():
         for _ in range(2):  # the first has things to set up
             start = time.perf_counter()
-            clipped_gradient_sum(copy, parameters, batch, clip=1)
+            if people:
+                clipped_person_sum(copy, parameters, [batch[:_OF_A_PERSON]] * count, clip=1)
+            else:
+                clipped_gradient_sum(copy, parameters, batch, clip=1)
     noise = sum(parameter.numel() for parameter in parameters) / _NOISE_A_SECOND
     return (time.perf_counter() - start) / count, noise + 0.002
