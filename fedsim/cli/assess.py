@@ -1,7 +1,6 @@
 """`fedsim assess`."""
 
 import json
-import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,7 @@ import typer
 
 from fedsim.cli import console
 from fedsim.cli.gate import Gate, MaxEpsilon, MinQuality, Require
-from fedsim.cli.options import Json, Out
+from fedsim.cli.options import Json, Out, require_positive
 from fedsim.core.errors import InputError
 
 
@@ -54,9 +53,7 @@ def assess(
 ) -> None:
     """Run your own training unchanged, attack what it sends, and give a verdict."""
     gate = Gate(require, max_epsilon, min_quality)
-    for option, value in {"--seconds": seconds, "--disk": disk}.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"{option}: give a number above 0.")
+    require_positive({"--seconds": seconds, "--disk": disk})
 
     from fedsim.cli.candidates import read_data
     from fedsim.core.config.load import apply_overrides

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -77,3 +78,10 @@ def html_file(out: Path, option: str = "--out") -> Path:
             if _IN_EVERY_PAGE not in page.read(1000):
                 raise InputError(f"{option}: {out} is not a page of fedsim's. Give another name.")
     return out
+
+
+def require_positive(options: dict[str, float]) -> None:
+    """Refuse any of these options that is not a finite number above 0."""
+    for option, value in options.items():
+        if not 0 < value < math.inf:
+            raise InputError(f"{option}: give a number above 0.")

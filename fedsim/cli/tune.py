@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli import console
-from fedsim.cli.options import Out, Overrides, checked_config
-from fedsim.core.errors import InputError
+from fedsim.cli.options import Out, Overrides, checked_config, require_positive
 
 
 def tune(
@@ -23,9 +22,7 @@ def tune(
     ] = False,
 ) -> None:
     """Find DP-SGD settings that learn at an ε, and write them as a config."""
-    for option, value in {"--epsilon": epsilon, "--seconds": seconds}.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"{option}: give a number above 0.")
+    require_positive({"--epsilon": epsilon, "--seconds": seconds})
     checked_config(config, overrides)
 
     from fedsim.evaluation.report import formats

@@ -43,8 +43,8 @@ def scale_of(config: PublicConfig, model: Model) -> Scale:
     if model.head_only:
         # Features are √width long. A clip far below that would weigh right answers like wrong ones.
         width = model.parameter(model.adapter.head).shape[1]
-        rate, clip = 15 / width, _rounded(0.6 * width**0.5)
-        return Scale((_rounded(rate), 0.01), rate * clip, 0.01, 0.05, clip)
+        rate, clip = 15 / width, two_digits(0.6 * width**0.5)
+        return Scale((two_digits(rate), 0.01), rate * clip, 0.01, 0.05, clip)
     if config.model.name == "tiny":  # which starts from noise anyway
         writes = model.task == "causal_lm"
         return Scale((0.03 if writes else 0.003, 3e-4), 0.55 if writes else 0.3, 3e-3, 0.015)
@@ -84,7 +84,7 @@ def chosen_settings(
             clipping = defense.model_copy(update=chosen[key])
             clients["lr"] = private_rate(sized, scale, clipping, round(fmean(units)))
         elif defense is defenses.protocol and unset and (drift := defenses.protocol.drift(public)):
-            chosen[key] = {"clip": min(vars(defense)["clip"], _rounded(scale.drift / drift))}
+            chosen[key] = {"clip": min(vars(defense)["clip"], two_digits(scale.drift / drift))}
     chosen["clients"] = {key: value for key, value in clients.items() if key not in given}
     return {section: values for section, values in chosen.items() if values}
 
@@ -95,11 +95,12 @@ def private_rate(config: PublicConfig, scale: Scale, trainer: DpSgd, units: int)
     # Noise adds up over the steps, and averages out over the clients.
     spread = math.sqrt(config.rounds * clients.local_steps / clients.cohort_size)
     if clients.optimizer == "adamw":  # whose steps are about as long as its rate, noise or not
-        return _rounded(min(scale.adam, scale.drift / spread))
+        return two_digits(min(scale.adam, scale.drift / spread))
     charge = trainer.charge(clients, rounds=config.rounds, records=units)
     noise = spread * charge.noise_multiplier / (charge.sample_rate * units)
-    return _rounded(min(scale.step, scale.drift / noise) / trainer.clip)
+    return two_digits(min(scale.step, scale.drift / noise) / trainer.clip)
 
 
-def _rounded(value: float) -> float:
+def two_digits(value: float) -> float:
+    """Round a setting, so that it prints as it is."""
     return float(f"{value:.2g}")

@@ -19,7 +19,7 @@ from fedsim.core.seeds import derive_seed, new_secret
 from fedsim.defenses.dp.accounting import calibrate_noise
 from fedsim.defenses.dp.dp_sgd import DpSgd
 from fedsim.defenses.dp.noise import Cryptographic
-from fedsim.experiments.defaults import private_rate, scale_of
+from fedsim.experiments.defaults import private_rate, scale_of, two_digits
 from fedsim.experiments.tune.accounting import search_epsilon
 from fedsim.experiments.tune.space import Part, Shape, Space, Trial, model_settings
 from fedsim.experiments.tune.trial import train
@@ -115,13 +115,13 @@ class Search:
         changes = {"model": self._parts[shape.part], "rounds": shape.rounds, "clients": clients}
         config = public.model_copy(update=changes)
         scale = scale_of(config, self._models[shape.part])
-        trainer = trainer.model_copy(update={"clip": float(f"{scale.clip * trial.clip:.2g}")})
+        trainer = trainer.model_copy(update={"clip": two_digits(scale.clip * trial.clip)})
         units = round(sum(self.units) / len(self.units))
         # Less noise than the trials had could allow a higher rate, but none has been tried.
         noise = max(self._charge(shape, t, units).noise_multiplier for t in (trainer, self.trainer))
         level = {"epsilon": None, "noise_multiplier": noise}
         rate = trial.rate * private_rate(config, scale, trainer.model_copy(update=level), units)
-        clients = clients.model_copy(update={"lr": float(f"{rate:.2g}")})
+        clients = clients.model_copy(update={"lr": two_digits(rate)})
         return Settings(config.model_copy(update={"clients": clients}), trainer)
 
     def attempt(self, trial: Trial, trainer: DpSgd) -> Outcome:
