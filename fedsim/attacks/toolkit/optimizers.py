@@ -41,8 +41,8 @@ def undo_rescaling(
         update, usual = (matrix.norm(dim=0).clamp(min=1e-30).log() for matrix in pair)
         moments = torch.stack([update, usual]).cov()
         covariance, variance = covariance + float(moments[0, 1]), variance + float(moments[1, 1])
-    # The slope is near 1 under SGD, and near 0 under Adam.
-    rescaled = hints.optimizer != "sgd" if hints.optimizer else covariance < variance / 2
+    # The slope is near 0 under Adam. Under SGD it is 0.4 to 1, as `sizes` come from other text.
+    rescaled = hints.optimizer != "sgd" if hints.optimizer else covariance < variance / 4
     return [u * size for u, size in zip(updates, sizes, strict=True)] if rescaled else None
 
 
