@@ -73,7 +73,7 @@ def run_tree(
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, past: KeyValues, padding: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, past: KeyValues, hidden: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Attend from tokens that are alternatives for one place: each sees a prefix and itself.
 
@@ -83,25 +83,22 @@ def attend(
         key: Of the same shape.
         value: Of the same shape.
         past: The prefixes.
-        padding: Marks the places in them that hold no token, shape (prefixes, length).
+        hidden: Marks the places in them that a token does not see, shape (tokens, length).
 
     Returns:
         The output, shape (prefixes, tokens, width), and the attention weights on the prefixes,
         shape (prefixes, heads, tokens, length).
     """
     on_past = query @ past.keys.transpose(2, 3)
-    if padding is not None:
-        on_past.masked_fill_(padding[:, None, None], -torch.inf)
+    if hidden is not None:
+        on_past.masked_fill_(hidden, -torch.inf)
     on_self = (query * key).sum(-1, keepdim=True).expand(len(past.keys), -1, -1, -1)
     weights = torch.cat([on_past, on_self], dim=-1).softmax(-1)
     attended = (weights[..., :-1] @ past.values).addcmul_(weights[..., -1:], value)
     return attended.transpose(1, 2).flatten(2), weights[..., :-1]
 
 
-def attend_one(
-    heads: Attention, past: KeyValues, padding: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """As `attend`, with one token after each prefix, and so no dimension for the tokens."""
+def attend_one(heads: Attention, past: KeyValues) -> Tensor:
+    """Return the output of `attend` for one token after each prefix, shape (prefixes, width)."""
     query, key, value = (part[:, :, None] for part in heads[1:])
-    attended, weights = attend(query, key, value, past, padding)
-    return attended[:, 0], weights[:, :, 0]
+    return attend(query, key, value, past)[0][:, 0]

@@ -4,17 +4,32 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedsim.attacks.toolkit.blocks import KeyValues, attend_one, run_blocks
+from fedsim.attacks.toolkit.blocks import KeyValues, attend, run_blocks
 from fedsim.attacks.toolkit.prefix_tree import Edge, PrefixTree
 from fedsim.attacks.toolkit.terms import RankOneTerms
 from fedsim.models.families.base import Attention
 from fedsim.models.model import Model
 
 _AT_ONCE = 256
+_SHARING = 64  # nodes that attend to one list of ancestors. More would mostly see others' prefixes
+
+
+class Ancestors(NamedTuple):
+    """All that some nodes attend to. A long prefix that they share is listed, and copied, once.
+
+    Attributes:
+        nodes: The ancestors of any of them.
+        hidden: Marks those that are not a node's own, shape (those nodes, ancestors).
+    """
+
+    nodes: Tensor
+    hidden: Tensor
 
 
 def centered_head_rows(model: Model) -> Tensor:
@@ -87,26 +102,44 @@ class PrefixCache(PrefixTree):
         for start in range(0, len(nodes), _AT_ONCE):
             self._forward(nodes[start : start + _AT_ONCE], self._head, self.head_rows)
 
-    def _ancestors(self, nodes: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Return each node's ancestors, padded with the node itself, and marks on that padding."""
-        paths = [self.paths[node] for node in nodes]
-        longest = max(map(len, paths))
-        padded = torch.tensor([path + path[-1:] * (longest - len(path)) for path in paths])
-        return padded[:, :-1], padded[:, :-1] == padded[:, -1:]
+    def _ancestors(self, nodes: Sequence[int]) -> Ancestors:
+        paths = [self.paths[node][:-1] for node in nodes]
+        places = {node: n for n, node in enumerate(dict.fromkeys(chain.from_iterable(paths)))}
+        hidden = torch.ones(len(nodes), len(places), dtype=torch.bool)
+        rows = [row for row, path in enumerate(paths) for _ in path]
+        hidden[rows, [places[node] for node in chain.from_iterable(paths)]] = False
+        return Ancestors(torch.tensor(list(places), dtype=torch.long), hidden)
 
-    def _past(self, block: int, ancestors: Tensor) -> KeyValues:
-        rows = self._keys_and_values[block].index_select(0, ancestors.flatten())
-        return KeyValues(*rows.unflatten(0, ancestors.shape).permute(2, 0, 3, 1, 4))
+    def _positions(self, nodes: Sequence[int]) -> Tensor:
+        return torch.tensor([len(self.paths[node]) - 1 for node in nodes])
+
+    def _attend(
+        self, block: int, heads: Sequence[Tensor], ancestors: Ancestors
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output for some nodes' queries, keys and values, and their attention weights.
+
+        Those are on the ancestors, and have the shape (heads, nodes, ancestors).
+        """
+        past = KeyValues(
+            *self._keys_and_values[block][ancestors.nodes, None].permute(2, 1, 3, 0, 4)
+        )
+        query, key, value = (part.transpose(0, 1) for part in heads)
+        attended, weights = attend(query, key, value, past, ancestors.hidden)
+        return attended[0], weights[0]
 
     def _forward(self, nodes: list[int], head: Tensor, rows: Tensor) -> None:
-        ancestors, padding = self._ancestors(nodes)
+        groups = [self._ancestors(nodes[n : n + _SHARING]) for n in range(0, len(nodes), _SHARING)]
 
         def attention(block: int, heads: Attention) -> Tensor:
             own = torch.stack([heads.key, heads.value], dim=1)
             self._keys_and_values[block] = with_rows(self._keys_and_values[block], nodes, own)
-            return attend_one(heads, self._past(block, ancestors), padding)[0]
+            parts = zip(groups, *(part.split(_SHARING) for part in heads[1:]), strict=True)
+            return torch.cat([self._attend(block, some, group)[0] for group, *some in parts])
 
-        tokens, positions = torch.tensor([self.edges[node][1] for node in nodes]), (~padding).sum(1)
+        tokens, positions = (
+            torch.tensor([self.edges[node][1] for node in nodes]),
+            self._positions(nodes),
+        )
         hidden = self._adapter.embed(tokens, positions)
         _, activation, hidden = run_blocks(self._adapter, hidden, positions, attention).output
         logits = self.norm(hidden) @ head.T

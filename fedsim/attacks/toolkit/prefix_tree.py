@@ -41,13 +41,18 @@ class PrefixTree:
         return [self._nodes[edge] for edge in edges]
 
     def nodes_of(self, prefixes: Sequence[Sequence[int]]) -> list[int]:
-        """Add whole prefixes, side by side, and return the node of each."""
-        nodes = dict.fromkeys(range(len(prefixes)), ROOT)
-        for position in range(max(map(len, prefixes), default=0)):
-            rows = [row for row, prefix in enumerate(prefixes) if position < len(prefix)]
-            longer = self.extend([(nodes[row], prefixes[row][position]) for row in rows])
-            nodes.update(zip(rows, longer, strict=True))
-        return list(nodes.values())
+        """Add whole prefixes, and return the node of each. New nodes are computed in one batch."""
+        ends, new = [], []
+        for prefix in prefixes:
+            node = ROOT
+            for token in prefix:
+                if (edge := (node, token)) not in self._nodes:
+                    self._nodes[edge] = self.add(*edge)
+                    new.append(self._nodes[edge])
+                node = self._nodes[edge]
+            ends.append(node)
+        self._compute(new)
+        return ends
 
     def last_edges(self, records: Sequence[Sequence[int]]) -> list[Edge]:
         """Add whole records, and return the edge that predicts each one's last token."""
@@ -82,7 +87,7 @@ class PrefixTree:
         self._nodes = {edge: node for edge, node in self._nodes.items() if node in kept}
 
     def _compute(self, nodes: list[int]) -> None:
-        """Work out what a subclass keeps about new nodes."""
+        """Work out what a subclass keeps about new nodes. A parent stands before its children."""
 
     def _forget(self, nodes: list[int]) -> None:
         for node in nodes:

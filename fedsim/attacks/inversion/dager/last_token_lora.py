@@ -66,5 +66,5 @@ def _jacobian(
         *(x[earlier].transpose(0, 1).expand(width, -1, -1, -1) for x in block.attention[2:])
     )
     with torch.enable_grad(), recording(layer.layers) as (_, outputs):
-        last = run_blocks(adapter, copies, len(earlier), lambda _, h: attend_one(h, past)[0], [-1])
+        last = run_blocks(adapter, copies, len(earlier), lambda _, h: attend_one(h, past), [-1])
         return torch.autograd.grad(last.output.hidden.trace(), outputs[layer.layers[0]])[0].double()

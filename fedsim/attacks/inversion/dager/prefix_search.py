@@ -191,7 +191,7 @@ class PrefixSearch:
             own = KeyValues(*(part[prefix] for part in past[index]))
             pairs = zip(own, (heads.key, heads.value), strict=True)
             extended.append(KeyValues(*(torch.cat([a, b[:, :, None]], 2) for a, b in pairs)))
-            return attend_one(heads, own)[0]
+            return attend_one(heads, own)
 
         hidden = adapter.embed(tokens, position)
         for index in range(len(past)):
