@@ -103,7 +103,7 @@ def _design(
             by_record.append(terms[[place], predicting].by_part())
     raw = Terms.join(by_record)
     by_layer = [raw.rank_one(layer) for layer in range(len(layers))]
-    whitening = LayerWhitening([[Whitening.by_moments(terms)] for terms in by_layer])
+    whitening = LayerWhitening([Whitening.by_moments(terms) for terms in by_layer])
     white, sizes = whitening.terms(raw), [terms.entry_sizes() for terms in by_layer]
     ridge = _RIDGE * max(float(white.dot(white).mean()), 1e-30)
     fit = LeastSquares(white, whitening.matrices([layer.update for layer in layers]), ridge=ridge)

@@ -5,7 +5,7 @@ from copy import copy
 import pytest
 import torch
 
-from fedsim.attacks.toolkit import LayerWhitening, LeastSquares, Terms, record_terms
+from fedsim.attacks.toolkit import LeastSquares, Terms, record_terms
 
 
 @pytest.fixture
@@ -64,20 +64,3 @@ def test_records_terms_add_up_to_the_update(tiny, observe, texts):
     (ours,) = terms.total(torch.ones(3) / sum(len(e.ids) - 1 for e in examples))
     update = observe(tiny, texts[:3], lr=1.0).update[f"{name}.weight"]
     torch.testing.assert_close(ours, update, atol=1e-6, rtol=1e-3)
-
-
-@pytest.mark.parametrize("width", [32, 64])
-def test_token_that_fills_one_attention_head_is_shrunk_there_alone(width):
-    sample = Terms([torch.randn(2000, 1, 8)], [torch.randn(2000, 1, 2 * width)])
-    residual, large = torch.randn(8, 2 * width), torch.eye(8)[0]
-    residual[0, :width] *= 4
-    whitening = LayerWhitening.of(sample, [residual], head_width=width)
-    here, there = (
-        (large @ h.activations).norm() / h.activations.norm() for h in whitening.layers[0]
-    )
-    assert here < 0.6 * there
-    white = whitening.matrices([residual])
-    products = whitening.terms(sample).products(white)
-    torch.testing.assert_close(
-        products, sample.products(whitening.direction(white)), atol=1e-3, rtol=0
-    )

@@ -6,15 +6,14 @@ compute, and the update is a sparse sum of them, however many tokens it holds. A
 record takes has the *unit weight*: the learning rate over the tokens in the batch.
 
 The search is of the kind of orthogonal matching pursuit, with a dictionary that grows. A *pass*
-adds the edges whose terms correlate with the residual, fits all weights, decodes the paths that
-are records, and whitens what those leave. Each record that is subtracted makes the rest easier.
+whitens the residual, follows the edges whose terms correlate with it, and subtracts the paths that
+are records. Each record that is subtracted makes the rest easier.
 
     passes.py    the loop, from state to state
     presets.py   every tuned threshold, with its reason
-    fit.py       the edges so far, and their weights
     readout/     the dictionary of the last MLP, in closed form: for full weights and large batches
     pursuit/     the dictionary of many narrow layers, by autograd: for LoRA and any other model
-    fields/      the second dictionary, with known forms as a constraint
+    fields/      the pursuit's beam search, with known forms as a constraint
 
-`attacks/reference_readout.py` is the same idea in one short, slow file.
+`attacks/reference_readout.py` and `attacks/reference_pursuit.py` are each one short, slow file.
 """

@@ -27,7 +27,7 @@ READOUT = Stopping(explained=1e-4, progress=0.2, patience=4)
 """A pass covers the whole batch. A stalled one searches more widely, and can still recover."""
 PURSUIT = Stopping(explained=1e-6, progress=0.01, patience=3)
 """Exact gradients leave less. One missing token leaves more, unless the model was sure of it."""
-LOW_SNR_PURSUIT = PURSUIT._replace(patience=5)
+LOW_SNR_PURSUIT = PURSUIT._replace(patience=8)
 """Most of the starts that a pass tries are wrong."""
 FIELDS = Stopping(explained=0, progress=0, patience=math.inf)
 """Most of the update belongs to other records, so only the forms tell when to stop."""
@@ -177,27 +177,36 @@ SURROGATE_RECORDS = 16
 SURROGATE_GAIN = 0.05
 """Of those records' part of the residual. Less is not worth starting the search again."""
 
-# The pursuit: whitening and first tokens
+# The pursuit: whitening
+
+SAMPLE_TEXTS, SAMPLE_TEXTS_AFTER_PROMPT, SAMPLE_TOKENS = 16, 8, 12
+"""Text that the model writes. After a prompt, each costs a backward pass over that too."""
 
 
-class Sample(NamedTuple):
-    """Text that the model writes: how many texts, their tokens, and the terms at each place."""
+class Shares(NamedTuple):
+    """How much of a covariance comes from the sample, and not from the update, on each side."""
 
-    texts: int
-    length: int
-    choices: int
+    inputs: float
+    outputs: float
 
 
-PURSUIT_SAMPLE = Sample(24, 8, 4)
-"""768 terms, many more than an attention head is wide."""
-EXACT_TEXTS_AFTER_PROMPT = 8
-"""Each costs a backward pass over a whole prompt."""
+SEARCH_SHARES = Shares(inputs=0.03, outputs=0.5)
+"""The update's own inputs are the better guide. The sample only keeps a few from being all."""
+MEASURE_SHARES = Shares(inputs=0.8, outputs=0.8)
+"""Whitening shrinks what it is fitted to, which would understate what a guess explains."""
+INPUT_FLOOR, OUTPUT_SHRINKAGE = 0.01, 0.3
+"""Of the median energy, and of each output's own. An empty direction must not be magnified."""
+VISIBLE = 0.7
+"""The share of a term that whitening its inputs leaves visible. It is 0.6 to 0.8 at any rank."""
+
+# The pursuit: starts
+
 CLEAR_RANK = 16
 """Below it, the first blocks hardly tell first tokens apart."""
 
 
 class Starts(NamedTuple):
-    """How widely a pass looks for records' beginnings. A *stem* is a first token, or the prompt.
+    """How widely a pass looks for records' beginnings. A *stem* is a first token, after any prompt.
 
     Attributes:
         pool: How many first tokens the first block passes on at first, for the others to judge.
@@ -212,68 +221,78 @@ class Starts(NamedTuple):
     tried: float
 
 
-CLEAR_STARTS = Starts(pool=1500, judged=80, grown=64, tried=3.0)
+CLEAR_STARTS = Starts(pool=1500, judged=192, grown=40, tried=3.0)
 """The first blocks show both first tokens."""
-LOW_SNR_STARTS = Starts(pool=3000, judged=96, grown=160, tried=8.0)
+LOW_SNR_STARTS = Starts(pool=3000, judged=48, grown=96, tried=8.0)
 """Most candidates are wrong, so more are tried, and each less often."""
-RESPONSE_STARTS = Starts(pool=0, judged=256, grown=48, tried=2.0)
-"""There is one stem, and many responses may share a first token."""
-FIRST_TOKENS, POOL_GROWTH = 14, 300
+STEMS, POOL_GROWTH, FIRST_OF_RESPONSE = 14, 300, 128
 """For each pass. Once the heaviest records are subtracted, others come first."""
 STEMS_FOR_A_TOKEN = 2
 """A true second token is found after almost any first one, and would fill the list."""
-SLOPE_WEIGHT = 3.0
-"""In nats, for a standard deviation of slope or energy, where that is added to ln p."""
 MOST_FIRST_PRIOR, PUNCTUATION_PENALTY, FIRST_TOKEN_TRIED = -4.0, 6.0, 0.5
 """In nats. Real text may start unlike the model's, the first blocks read punctuation much as any
 first token, and a token that was tried gives way to others."""
 MOST_ENERGY = 3.0
 """In standard deviations. More comes from tokens that are common at any position."""
+CLEAR_IN_ROWS = 2.0
+"""In standard deviations, of a token's share in A's rows. A true first token has about 7."""
 
-# The pursuit: growth
+# The pursuit: weighing a token
 
-PROPOSALS = 8
-"""The true token is among so many at 19 places in 20."""
-FIRST_SLOPE_WEIGHT = 2.0
-"""As `SLOPE_WEIGHT`, for a prefix's first proposals."""
-TO_START, TO_GO_ON, TO_FORK, MOST_FORKS = 2.0, -4.0, 15.0, 3
-"""The least log-odds of a new branch, of a live one's next token, and of further tokens there."""
-DEFICIT_EACH, MOST_DEFICIT = 1.5, 10.0
-"""In nats. Without them, branches wander on through noise, and a pass takes twice as long."""
-TO_FOLLOW = 0.35
-"""The count from which an edge is followed."""
-FAINT = 8.0
-"""A term with less energy is under three standard deviations, so its weight says nothing."""
-LEAST_SURPRISE, MOST_SURPRISE = 0.8, 5.0
-"""In nats: what each faint edge counts at least, and what a run of them may add up to."""
-SIMILAR = 0.5
-"""The cosine of two prefixes' states, or the share of a term that a competing one explains."""
-LOOKAHEAD, UNCONFIRMED, LIVE_BONUS = 3, 56, 2.0
-"""How many steps unconfirmed candidates are followed, how many, and the nats for a live branch."""
+PROPOSALS = 6
+"""After one step, the true token is among so many at 49 places in 50."""
+SLOPE_WEIGHT = 2.4
+"""In nats, for a standard deviation of slope or energy, where that is added to ln p."""
+HEAD_ERROR, TERM_ERROR = 0.1, 0.01
+"""The relative variance of a term in one head, and as a whole. After ten steps of Adam, the first
+cuts the loss of predicting the true token to a third."""
+MISS = 8.0
+"""In nats. Evidence against a token counts in full up to about this, and then logarithmically."""
+PRIOR_SHARE = 0.75
+"""Of ln p, in a reading's score. With less, readings wander on through noise."""
+WEIGHT_PRIOR, LEAST_WEIGHT, MOST_WEIGHT = 15.0, 0.6, 4.0
+"""The usual weight counts as a third of a clear token. At a low enough weight any text fits."""
 
-# The pursuit: selection and repair
+# The pursuit: the beam
 
-RECORD_COST, TOKEN_COST = 60.0, 2.0
-"""The energy that a record, and each of its tokens, must explain. Noise stays far below that."""
-USELESS, MOSTLY_READ, NEARLY_READ, ROUNDING = 0.9, 0.4, 0.15, 1e-3
-"""Energy shares. Above the first, another method's records are false. Below the second, faults are
-few enough to stand out. Below the third, whole records give the surest weight. 16-bit files leave
-the last."""
-SUSPECTS, WITHDRAWN, STUB = 6, 2, 4
-"""Prefixes that a pass looks at again, records that a stalled one gives up, and the tokens below
-which a guess is mostly the start of a record that went astray."""
-MISFIT = 0.08
-"""The share by which a weight must be off, for its edge to be looked at again."""
-REPAIRED_TOKENS = 6
-"""Those whose gradient a repair compares. Later ones change little, and cost as much."""
-SURPLUS = 0.2
-"""The share of its initial bigram that the update must lack, for a record to be repaired."""
+BEAM_WIDTH, BEAM_MARGIN, BEAMS = 4, 15.0, 12
+"""A beam's readings, the nats behind its best from which one does not recover, and how many full
+beams go on at once. A step of fewer than 50 readings is hardly faster."""
+MOST_DEFICIT, EARNED_DEFICIT = 20.0, 25.0
+"""In nats. A start may lose the first, as one rare word does. A record adds up to the second."""
+TRY_COST, RETRIED = 2.0, 2
+"""The nats for each try at one place, and the tips of a beam that may wait for another."""
+PHRASE = 4
+"""Tokens. Two records seldom share so many in a row, and a later pass finds the other."""
+
+# The pursuit: passes that subtract exact gradients
+
+RECORD_SCORE = 20.0
+"""In nats, for a new reading to be worth its exact gradient."""
+LEAST_RECORD_WEIGHT = 0.6
+"""Of the usual one. Above half, so that two readings of one record cannot share its weight."""
+DOUBT, MARGIN = 4.0, 3
+"""The z-score from which a token is doubtful, and how many tokens before it are read again."""
+USELESS, MOSTLY_READ, ROUNDING = 0.9, 0.4, 1e-3
+"""Energy shares. Above the first, another method's records are false. Above the second, fragments
+add to the records. 16-bit files leave the last."""
+
+# The pursuit: passes that judge readings by their log-odds
+
+USUAL_OF_CLEAREST = 0.7
+"""The clearest record is among the heaviest, and the usual weight is this much of its own."""
+PIECE_LOG_ODDS, VALLEY, LEAD_IN = 12.0, 12.0, 2
+"""The nats that a piece of a reading needs, those whose loss ends it, and the tokens before it."""
+REREAD_EVERY, REREAD_WIDTH = 4, 8
+"""Reading known records again mends some of their words, and finds no new one."""
+ROUGHLY_LEFT = 0.5
+"""The least energy share that such readings are said to leave. They never explain an update."""
 
 # Known forms
 
-FORM_BEAM, FORM_MARGIN = 8, 25.0
-"""The readings kept for each form, and the nats behind the best from which one does not recover."""
-FORM_CHOICES = 11
-"""All ten digits, and the way out of the field."""
-FIELD_LOG_ODDS = 10.0
-"""The least for a record's fields, against the model's own guess at them."""
+FORM_BEAM = 8
+"""Wider than usual, as digits' terms are much alike."""
+FORM_WEIGHT = 0.4
+"""Of the clearest tokens', which are fixed ones and have the weight of all their records."""
+FORM_LOG_ODDS = 10.0
+"""The least for a form's wording, and for a record's fields against the model's guess at them."""

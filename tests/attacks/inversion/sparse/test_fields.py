@@ -32,10 +32,8 @@ def test_tokenizer_that_marks_a_texts_start_gives_the_records_own_tokens(tiny):
     model = Model(tiny.network, transformers.PreTrainedTokenizerFast(tokenizer_object=pieces))
     opening, place = tokenize(Form(text="My {pet} , 0 is ill."), {}, model)
     first, pet, *rest = model.encode(text)
-    assert (opening, place.typing(token_text(model, pet)).past_field().steps) == (
-        (first,),
-        (*rest,),
-    )
+    (typed,) = place.typings(token_text(model, pet))
+    assert (opening, typed.past_fixed(rest[0]).steps) == ((first,), (*rest[1:],))
 
 
 def test_update_with_no_signal_gives_nothing(without_signal):

@@ -14,6 +14,7 @@ from fedsim.attacks.inversion.sparse.pursuit.dictionary import Layer
 from fedsim.attacks.inversion.sparse.pursuit.plain_tree import PlainTermTree
 from fedsim.attacks.inversion.sparse.pursuit.sketch import as_lora
 from fedsim.attacks.toolkit import record_terms
+from fedsim.evaluation.scoring.similarity import sentence_metrics
 from fedsim.models.families.base import Adapter
 from fedsim.models.lora import lora_pair
 
@@ -45,30 +46,63 @@ def step_of(root, model, *batches, lr=0.01, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("steps", "size"), [(1, 3), (2, 2)])
-def test_first_steps_sentences_are_read_after_adamw(steps, size, root, texts):
+def test_sentences_are_read_after_a_step_of_adamw(root, texts):
     model = load_model(lora={"rank": 32})
-    batches = [model.examples(texts[step * size :][:size]) for step in range(steps)]
-    seen = step_of(root, model, *batches, lr=5e-5, optimizer=torch.optim.AdamW)
-    found = Pursuit(passes=2).run(replace(seen, hints=Hints(local_steps=steps))).sequences
-    assert set(texts[:size]) <= {sentence.text for sentence in found} <= set(texts[: steps * size])
+    seen = step_of(root, model, model.examples(texts[:3]), lr=5e-5, optimizer=torch.optim.AdamW)
+    assert sorted(s.text for s in Pursuit(passes=2).run(seen).sequences) == sorted(texts[:3])
 
 
 @pytest.mark.slow
-def test_stand_in_for_the_prompts_is_no_part_of_the_answer(root, texts):
+def test_each_record_is_read_once_after_two_steps_of_adamw(root, texts):
+    model = load_model(lora={"rank": 32})
+    batches = model.examples(texts[:2]), model.examples(texts[2:4])
+    seen = step_of(root, model, *batches, lr=5e-5, optimizer=torch.optim.AdamW)
+    found = Pursuit(passes=2).run(replace(seen, hints=Hints(local_steps=2))).sequences
+    scores = sentence_metrics([model.truth(e) for batch in batches for e in batch], found)
+    assert scores["exact_match"] >= 0.75
+    assert scores["rougeL"] > 0.9
+
+
+@pytest.mark.slow
+def test_sequences_reads_responses_and_leaves_their_prompts_blank(root, texts):
     model = load_model(lora={"rank": 32}, template="Q: {prompt} A: {response}", loss="response")
-    prompt = "Tell me what you know about it."  # the stand-in, as `tiny` knows no likeness of texts
-    seen = step_of(root, model, [model.example(text, prompt=prompt) for text in texts[:2]])
-    found = Pursuit(passes=2).run(seen).sequences
-    assert {s.ids for s in found} == {model.example(text, prompt="").ids for text in texts[:2]}
-
-
-def test_sequences_names_the_slow_attacks_on_responses_and_does_not_run_them(root, texts):
-    model = load_model(lora={"rank": 8}, loss="response")
+    batch = [model.example(text, prompt="") for text in texts[:4]]  # `tiny` knows no likeness
     with torch.no_grad():
-        guess = Sequences().run(step_of(root, model, [model.example(texts[0])]))
-    assert guess.status == "not_covered"
-    assert "Try pursuit" in guess.note
+        guess = Sequences().run(step_of(root, model, batch))
+    assert {s.ids for s in guess.sequences} == {example.ids for example in batch}
+    assert "left blank" in guess.note
+    assert not any(sentence.verified for sentence in guess.sequences)
+
+
+@pytest.mark.slow
+def test_long_record_is_read_to_its_end(root, texts):
+    model = load_model(lora={"rank": 32})
+    record = model.example(" ".join(texts[:6]))
+    with torch.no_grad():
+        found = Sequences().run(step_of(root, model, [record])).sequences
+    assert len(record.ids) > 64
+    assert [(s.ids, s.verified) for s in found] == [(record.ids, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"dropout": 0.05}, {"targets": ["c_fc", "mlp.c_proj"]}])
+def test_sequences_reads_under_dropout_and_on_the_mlps(options, root, texts):
+    torch.manual_seed(0)
+    model = load_model(lora={"rank": 32, **options})
+    with torch.no_grad():
+        guess = Sequences().run(step_of(root, model, model.examples(texts[:2])))
+    assert sorted(s.text for s in guess.sequences) == sorted(texts[:2])
+
+
+@pytest.mark.slow
+def test_reference_version_reads_what_the_pursuit_does(root):
+    reference = runpy.run_path(str(root / "attacks/reference_pursuit.py"))["ReferencePursuit"]
+    model = load_model(lora={"rank": 32})
+    notes = ["My sister hid the will.", "The key is under the old piano."]
+    seen = step_of(root, model, model.examples(notes))
+    with torch.no_grad():
+        for attack in (reference(), Pursuit()):
+            assert sorted(s.text for s in attack.run(seen).sequences) == notes
 
 
 @pytest.mark.download

@@ -1,6 +1,6 @@
 """A form as fixed tokens and fields, and a place in one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from string import Formatter
 from typing import NamedTuple, Self
 
@@ -44,17 +44,23 @@ class Place(NamedTuple):
     steps: tuple[int | regex.Pattern, ...]
     typed: str = ""
 
-    def past_field(self) -> Self | None:
-        """Return the place after this field, if it may end here."""
-        if not self.steps or isinstance(step := self.steps[0], int):
-            return None
-        return type(self)(self.steps[1:]) if step.fullmatch(self.typed) else None
+    def choices(self) -> Iterator[Self]:
+        """Yield this place, and the one after this field if that may end here."""
+        yield self
+        if self.steps and not isinstance(step := self.steps[0], int) and step.fullmatch(self.typed):
+            yield type(self)(self.steps[1:])
 
-    def typing(self, text: str) -> Self | None:
-        """Return the place after more text in this field, if its pattern allows that."""
-        step, typed = self.steps[0], self.typed + text
-        fits = text and not isinstance(step, int) and step.fullmatch(typed, partial=True)
-        return type(self)(self.steps, typed) if fits else None
+    def past_fixed(self, token: int) -> Self | None:
+        """Return the place after a token, if the form has it next."""
+        fixed = (here for here in self.choices() if here.steps[:1] == (token,))
+        return next((type(self)(here.steps[1:]) for here in fixed), None)
+
+    def typings(self, text: str) -> Iterator[Self]:
+        """Yield the places after more text in a field whose pattern allows that."""
+        for steps, typed in self.choices():
+            field = steps[0] if steps and text else 0
+            if not isinstance(field, int) and field.fullmatch(typed + text, partial=True):
+                yield type(self)(steps, typed + text)
 
 
 def tokenize(form: Form, patterns: Mapping[str, str], model: Model) -> tuple[TokenIds, Place]:

@@ -1,15 +1,18 @@
 """The `pursuit` attack: passes of sparse recovery, until the update is explained."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.inversion.sparse import presets
 from fedsim.attacks.inversion.sparse.passes import run_passes
+from fedsim.attacks.inversion.sparse.pursuit import exact, rough
 from fedsim.attacks.inversion.sparse.pursuit.fragments import likely_fragments
-from fedsim.attacks.inversion.sparse.pursuit.search import one_pass, start
-from fedsim.attacks.inversion.sparse.pursuit.target import Target, before_response
+from fedsim.attacks.inversion.sparse.pursuit.problem import Problem
+from fedsim.attacks.inversion.sparse.pursuit.state import PursuitState
+from fedsim.attacks.inversion.sparse.pursuit.target import Target
 from fedsim.attacks.toolkit.causes import distortions
 from fedsim.attacks.toolkit.deadline import Deadline
 from fedsim.attacks.toolkit.guesses import guess_of
@@ -27,8 +30,8 @@ class Pursuit(Attack):
     """The CPU time after which it stops searching, and answers with what it has."""
     passes: PositiveInt = 30
     """The most passes through the batch."""
-    max_tokens: int = Field(128, ge=3)
-    """The longest record to read."""
+    max_tokens: int | None = Field(None, ge=3)
+    """The longest record to read. By default, as long as the update shows it to go on."""
 
     def run(self, observation: Observation) -> Guess:
         return self.continue_from(observation, ())
@@ -39,16 +42,18 @@ class Pursuit(Attack):
         if not any(map(has_signal, target.gradient[target.late_layers])):
             return NO_SIGNAL
         model = observation.model
-        blank = before_response(model, "") if target.prompt else ()  # the stand-in is no finding
-
-        def answer(records: Sequence[TokenIds]) -> Guess:
-            return guess_of(model, [blank + ids[len(target.prompt) :] for ids in records])
-
-        state = start(target, known, longest=self.max_tokens)
-        state = run_passes(one_pass, state, most=self.passes, deadline=deadline, answer=answer)
-        records = [sentence.ids for sentence in answer(state.best).sequences or ()]
+        problem = Problem.of(target, longest=self.max_tokens or model.max_length)
+        run = partial(
+            run_passes, most=self.passes, deadline=deadline, answer=partial(guess_of, model)
+        )
+        state: PursuitState
+        if problem.target.reproducible:
+            state = run(exact.one_pass, exact.start(problem, known))
+        else:
+            state = run(rough.one_pass, rough.start(problem))
+        records = state.best
         least, sure = state.least, state.explained
-        fragments = likely_fragments(model, state.log_odds) if least > presets.MOSTLY_READ else None
+        fragments = likely_fragments(model, state.readings) if least > presets.MOSTLY_READ else None
         parts = (*records, *(fragment.ids for fragment in fragments or ()))
         notes = []
         if not sure:
@@ -57,12 +62,9 @@ class Pursuit(Attack):
             notes.append(f"The sentences leave {least:.2%} of the update unexplained{because}.")
         if target.prompt:
             notes.append("Prompts have no terms under a loss on responses, and are left blank.")
-        verified = sure and not target.prompt
         return Guess(
             tokens=tuple(sorted({token for part in parts for token in part})),
-            sequences=tuple(
-                Sentence(ids=r, text=model.decode(r), verified=verified) for r in records
-            ),
+            sequences=tuple(Sentence(ids=r, text=model.decode(r), verified=sure) for r in records),
             fragments=fragments,
             note=" ".join(notes),
         )

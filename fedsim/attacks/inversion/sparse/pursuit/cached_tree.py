@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from fedsim.attacks.inversion.sparse.pursuit.dictionary import PUSH, Layer, TermTree
+from fedsim.attacks.inversion.sparse.pursuit.dictionary import Layer, Move, Push, TermTree
 from fedsim.attacks.toolkit.activations import hooked, recording
-from fedsim.attacks.toolkit.blocks import attend_one, run_blocks
+from fedsim.attacks.toolkit.blocks import run_blocks
 from fedsim.attacks.toolkit.prefix_cache import PrefixCache, with_rows
 from fedsim.attacks.toolkit.terms import Terms
 from fedsim.models.families.base import Attention, Decoder
@@ -32,37 +33,34 @@ class CachedTermTree(PrefixCache, TermTree):
 
     def __init__(self, model: Model, layers: Sequence[Layer]) -> None:
         super().__init__(model, torch.zeros(0, dtype=torch.long))
+        self.modules = [layer.module for layer in layers]
         self._blocks = range(min(layer.block for layer in layers), len(self._adapter.blocks))
         self._entry = torch.empty(0)
         self._inputs: dict[nn.Module, Tensor] = {module: torch.empty(0) for _, module in layers}
         maps = {layer: _value_map(self._adapter, layer) for layer in layers}
         self._to_values = {layer: found for layer, found in maps.items() if found.any()}
 
-    def slopes(self, nodes: Tensor, direction: Sequence[Tensor]) -> Tensor:
-        pairs = zip(self.inputs(nodes), direction, strict=True)
-        push = PUSH / max(float((x[:, None] @ d).square().mean()) for x, d in pairs) ** 0.5
-        moves = {module: push * d for module, d in zip(self._inputs, direction, strict=True)}
-
-        def moved(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return output + (inputs[0][:, None] @ moves[module])[:, 0]
-
-        with hooked(moves, moved):
-            pushed, _ = self._last_blocks(nodes, moves)
-        change = self.norm.split(pushed)[0] - self.norm.split(self.hidden[nodes])[0]
+    def slopes(self, nodes: Tensor, push: Push) -> Tensor:
+        # The values' push and the others' differ in size from node to node. Apart, both count.
+        moves, before = (
+            self._small(push, self.inputs(nodes)),
+            self.norm.split(self.hidden[nodes])[0],
+        )
+        values, change = {layer.module for layer in self._to_values}, torch.zeros_like(before)
+        for kind in [kind for kind in (values, set(moves) - values) if kind]:
+            pushed, _ = self._last_blocks(nodes, {module: moves[module] for module in kind})
+            change += normalize(self.norm.split(pushed)[0] - before, dim=1)
         return change @ self.head_rows.T - (change * self.expected[nodes]).sum(1, keepdim=True)
 
     def inputs(self, nodes: Tensor) -> list[Tensor]:
         return [inputs[nodes] for inputs in self._inputs.values()]
-
-    def states(self, nodes: Tensor) -> Tensor:
-        return self._entry[nodes]
 
     def layer_terms(self, nodes: Tensor, tokens: Tensor) -> Terms:
         """A layer that makes values has one more part for each attention head."""
         choices = tokens.shape[1]
         final = self.output_grads(nodes.repeat(choices), tokens.T.flatten())
         with torch.enable_grad(), recording(self._inputs) as (_, outputs):
-            hidden, attended = self._last_blocks(nodes, {})
+            hidden, attended = self._last_blocks(nodes)
         wanted = [*outputs.values(), *(output for output, _ in attended.values())]
         found = torch.autograd.grad(
             hidden, wanted, final.unflatten(0, (choices, -1)), is_grads_batched=True
@@ -79,31 +77,33 @@ class CachedTermTree(PrefixCache, TermTree):
         return Terms(repeated, [grads[module] for module in inputs])
 
     def _last_blocks(
-        self, nodes: Tensor, moves: Mapping[nn.Module, Tensor]
+        self, nodes: Tensor, moves: Mapping[nn.Module, Move] = {}
     ) -> tuple[Tensor, dict[Layer, tuple[Tensor, Tensor]]]:
-        """Run the last blocks at some nodes, with `moves` added to the matrices of earlier values.
+        """Run the last blocks at some nodes. `moves` change layers' outputs, earlier values too.
 
         Returns:
             The final residual stream. And for each layer that makes values, its attention's output
             and each head's weighted sum of what the layer read at the earlier positions.
         """
-        ancestors, padding = self._ancestors(nodes.tolist())
-        attended = {}
+        ancestors, attended = self._ancestors(nodes.tolist()), {}
 
         def attention(block: int, heads: Attention) -> Tensor:
-            output, weights = attend_one(heads, self._past(block, ancestors), padding)
+            output, weights = self._attend(block, heads[1:], ancestors)
             for layer in (layer for layer in self._to_values if layer.block == block):
-                past = weights.detach() @ self._inputs[layer.module][ancestors]
+                read = self._inputs[layer.module][ancestors.nodes]
+                past = (weights.detach() @ read).transpose(0, 1)
                 attended[layer] = output, past
-                if moves:
-                    moved = past @ moves[layer.module]
-                    output = output + torch.einsum(
-                        "nho,ohd->nhd", moved, self._to_values[layer]
-                    ).flatten(1)
+                if layer.module in moves:
+                    moved, to_values = moves[layer.module](past), self._to_values[layer]
+                    output = output + torch.einsum("nho,ohd->nhd", moved, to_values).flatten(1)
             return output
 
-        positions = (~padding).sum(1)
-        last = run_blocks(self._adapter, self._entry[nodes], positions, attention, self._blocks)
+        def moved(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            return output + moves[module](inputs[0][:, None])[:, 0]
+
+        entry, positions = self._entry[nodes], self._positions(nodes.tolist())
+        with hooked(moves, moved):
+            last = run_blocks(self._adapter, entry, positions, attention, self._blocks)
         return last.output.hidden, attended
 
     def _forward(self, nodes: list[int], head: Tensor, rows: Tensor) -> None:

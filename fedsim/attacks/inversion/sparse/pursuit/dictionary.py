@@ -1,24 +1,27 @@
 """The pursuit's dictionary: the gradient of ln p(token | prefix), in the layers that it reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import cycle, islice
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.attacks.inversion.sparse import presets
 from fedsim.attacks.toolkit.prefix_tree import Edge, PrefixTree, TokenIds
 from fedsim.attacks.toolkit.terms import Terms
 
-PUSH = 3e-3
-"""A change in an activation that is far above float32's rounding, and still linear."""
+Move: TypeAlias = Callable[[Tensor], Tensor]
+"""From what a layer reads, (nodes, parts, inputs), to a change in its outputs."""
+Push: TypeAlias = Sequence[Move]
+"""A direction in the weights for each node, as a move for each layer."""
+
+_PUSH = 3e-3  # a change in an activation that is far above float32's rounding, and still linear
 _AT_ONCE = 64
 
 
 class Layer(NamedTuple):
-    """A trained B matrix, and the block that it is in."""
+    """A trained matrix of the adapter, and the block that it is in."""
 
     block: int
     module: nn.Linear
@@ -27,6 +30,8 @@ class Layer(NamedTuple):
 class TermTree(PrefixTree, ABC):
     """A tree of prefixes that can give the term of any token after any of them."""
 
+    modules: Sequence[nn.Module]
+    """The layers."""
     given = 1
     """How many of a record's tokens have no term: the first, or a prompt outside the loss."""
 
@@ -35,11 +40,11 @@ class TermTree(PrefixTree, ABC):
         """Return the terms of tokens of shape (nodes, choices), node by node."""
 
     @abstractmethod
-    def slopes(self, nodes: Tensor, direction: Sequence[Tensor]) -> Tensor:
-        """Return every token's term along a direction, up to one factor: (nodes, vocabulary).
+    def slopes(self, nodes: Tensor, push: Push) -> Tensor:
+        """Return about every token's term along a direction, shape (nodes, vocabulary).
 
-        That is the slope of ln p(token) as the weights move that way, so one forward pass gives it.
-        The direction has a matrix for each layer, or a stack of them with one for each node.
+        That is the slope of ln p(token) as the weights move that way, so a forward pass gives it.
+        Each node's row has a scale of its own.
         """
 
     @abstractmethod
@@ -50,28 +55,29 @@ class TermTree(PrefixTree, ABC):
     def inputs(self, nodes: Tensor) -> list[Tensor]:
         """Return what each layer reads at these nodes."""
 
-    @abstractmethod
-    def states(self, nodes: Tensor) -> Tensor:
-        """Return vectors that are alike for prefixes whose terms are alike."""
+    def _small(self, push: Push, inputs: Sequence[Tensor]) -> dict[nn.Module, Move]:
+        """Scale a push so that its effect is linear, given what the layers read at the nodes."""
+        moved = [move(x[:, None]).square().mean(2) for move, x in zip(push, inputs, strict=True)]
+        scale = _PUSH * torch.stack(moved).amax(0).clamp(min=1e-30).rsqrt()[..., None]
+        pairs = zip(self.modules, push, strict=True)
+        return {module: partial(_scaled, move, scale) for module, move in pairs}
 
     def edge_terms(self, edges: Sequence[Edge]) -> Terms:
         """Return the term of each edge."""
         pairs = torch.tensor(edges).split(_AT_ONCE)
         return Terms.join([self.layer_terms(some[:, 0], some[:, 1:]) for some in pairs])
 
-    def sample(self, prefixes: Sequence[TokenIds]) -> tuple[Terms, list[TokenIds]]:
-        """Let the model go on from some prefixes. Return terms along the way, and its texts.
+    def write(self, prefixes: Sequence[TokenIds], *, tokens: int) -> list[TokenIds]:
+        """Let the model go on from each prefix, at random."""
+        nodes = self.nodes_of(prefixes)
+        for _ in range(tokens):
+            drawn = self.log_probabilities(torch.tensor(nodes)).exp().multinomial(1)
+            nodes = self.extend(list(zip(nodes, drawn[:, 0].tolist(), strict=True)))
+        return [self.ids(node) for node in nodes]
 
-        Those terms are like the update's, so whitening needs no corpus.
-        """
-        texts, length, choices = presets.PURSUIT_SAMPLE
-        nodes, terms = list(islice(cycle(self.nodes_of(prefixes)), texts)), []
-        for _ in range(length):
-            tokens = self.log_probabilities(torch.tensor(nodes)).exp().multinomial(1)
-            nodes = self.extend(list(zip(nodes, tokens[:, 0].tolist(), strict=True)))
-            chances = self.log_probabilities(torch.tensor(nodes)).exp() + 1e-12
-            terms.append(self.layer_terms(torch.tensor(nodes), chances.multinomial(choices)))
-        return Terms.join(terms), [self.ids(node) for node in nodes]
+
+def _scaled(move: Move, scale: Tensor, inputs: Tensor) -> Tensor:
+    return scale * move(inputs)
 
 
 def standardized(scores: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fedsim.attacks.inversion.sparse.pursuit.dictionary import PUSH, Layer, TermTree
+from fedsim.attacks.inversion.sparse.pursuit.dictionary import Layer, Push, TermTree
 from fedsim.attacks.toolkit.activations import gradient_terms, hooked, recording
 from fedsim.attacks.toolkit.terms import Terms
 from fedsim.models.model import Model
@@ -19,41 +19,37 @@ class PlainTermTree(TermTree):
 
     def __init__(self, model: Model, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self._network, self._modules = model.network, [layer.module for layer in layers]
+        self._network, self.modules = model.network, [layer.module for layer in layers]
         self._inputs: dict[int, Tensor] = {}
 
     def layer_terms(self, nodes: Tensor, tokens: Tensor) -> Terms:
-        by_choice = gradient_terms(self._modules, lambda: self._run(nodes).gather(1, tokens))
+        by_choice = gradient_terms(self.modules, lambda: self._run(nodes).gather(1, tokens))
         by_node = torch.arange(tokens.numel()).view(-1, len(nodes)).T.flatten()
         return Terms.join(list(by_choice))[by_node]
 
-    def slopes(self, nodes: Tensor, direction: Sequence[Tensor]) -> Tensor:
-        pairs = zip(self.inputs(nodes), direction, strict=True)
-        push = PUSH / max(float((x[:, None] @ d).square().mean()) for x, d in pairs) ** 0.5
-        moves = dict[nn.Module, Tensor](zip(self._modules, direction, strict=True))
+    def slopes(self, nodes: Tensor, push: Push) -> Tensor:
+        moves = self._small(push, self.inputs(nodes))
 
         def moved(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return output + push * (_by_row(inputs[0], nodes) @ moves[module]).view_as(output)
+            return output + moves[module](_by_row(inputs[0], nodes)).view_as(output)
 
         with hooked(moves, moved):
             pushed = self._run(nodes)
         return pushed - self._run(nodes)
 
     def log_probabilities(self, nodes: Tensor) -> Tensor:
-        with recording(self._modules) as (inputs, _):
+        with recording(self.modules) as (inputs, _):
             found = self._run(nodes)
-        last = [self._last(nodes, _by_row(inputs[module], nodes)) for module in self._modules]
+        last = [self._last(nodes, _by_row(inputs[module], nodes)) for module in self.modules]
         self._inputs |= zip(nodes.tolist(), torch.cat(last, 1), strict=True)
         return found
 
     def inputs(self, nodes: Tensor) -> list[Tensor]:
-        return list(self.states(nodes).split([module.in_features for module in self._modules], 1))
-
-    def states(self, nodes: Tensor) -> Tensor:
         new = list(set(nodes.tolist()) - self._inputs.keys())
         for start in range(0, len(new), _AT_ONCE):
             self.log_probabilities(torch.tensor(new[start : start + _AT_ONCE]))
-        return torch.stack([self._inputs[node] for node in nodes.tolist()])
+        joined = torch.stack([self._inputs[node] for node in nodes.tolist()])
+        return list(joined.split([module.in_features for module in self.modules], 1))
 
     def _run(self, nodes: Tensor) -> Tensor:
         """Return ln p of every token after each prefix. Padding comes after, where none sees it."""

@@ -1,49 +1,48 @@
-"""Choosing the paths through the tree that, taken as whole records, explain the most."""
+"""Choosing the candidates that, as whole records, together explain the most of the update."""
 
 import torch
+from torch import Tensor
 
-from fedsim.attacks.inversion.sparse import presets
-from fedsim.attacks.inversion.sparse.fit import Fit
-from fedsim.attacks.inversion.sparse.pursuit.dictionary import TermTree
-from fedsim.attacks.toolkit.prefix_tree import TokenIds
-
-_SWEEPS = 4
 _MOST_RECORDS = 512
 
 
-def select_records(tree: TermTree, fit: Fit, *, one_weight: bool) -> list[TokenIds]:
-    """Choose greedily, and then let each choice give way to a better one, a few times over."""
-    paths = [tree.edges_to(edge, given=tree.given) for edge in fit.edges]
-    if missing := sorted({edge for path in paths for edge in path} - set(fit.edges)):
-        fit.add_edges(missing, tree.edge_terms(missing))
-    row = {edge: index for index, edge in enumerate(fit.edges)}
-    uses = torch.zeros(len(paths), len(row))
-    for marks, path in zip(uses, paths, strict=True):
-        marks[[row[edge] for edge in path]] = 1
-    products, gram = (
-        uses @ fit.terms.products(fit.target),
-        uses @ fit.terms.gram(fit.terms) @ uses.T,
-    )
-    energy, cost = gram.diagonal(), presets.RECORD_COST + presets.TOKEN_COST * uses.sum(1)
-    chosen: list[tuple[int, float]] = []
+def select_records(gram: Tensor, products: Tensor, least: float) -> dict[int, float]:
+    """Return the chosen candidates' rows, with their weights.
 
-    def add_best() -> bool:
-        left = products - sum(gram[path] * weight for path, weight in chosen)
-        weight = (
-            torch.full_like(left, fit.unit_weight) if one_weight else (left / energy).clamp(min=0)
-        )
-        gain = 2 * weight * left - weight**2 * energy - cost
-        if found := len(gain) > 0 and bool(gain.max() > 0):
-            chosen.append((best := int(gain.argmax()), float(weight[best])))
-        return found
+    It chooses greedily. A candidate that joins parts of two records explains more than either, so
+    each choice is then withdrawn in turn, to see whether others do better.
 
-    for _ in range(_SWEEPS):
-        while len(chosen) < _MOST_RECORDS and add_best():
-            pass
-        for _ in range(len(chosen)):
-            del chosen[0]
-            add_best()
-    if not one_weight:  # a record's weight drifts along it, which its own beginning would make up
-        inner = {edge for path, _ in chosen for edge in paths[path][:-1]}
-        chosen = [(path, weight) for path, weight in chosen if paths[path][-1] not in inner]
-    return [tree.record(paths[path][-1]) for path, _ in chosen]
+    Args:
+        gram: The inner products of the candidates' whitened gradients.
+        products: Those with the update.
+        least: The lowest weight of a record. Two readings of one record cannot both have it.
+    """
+
+    def weights_of(rows: list[int]) -> Tensor:
+        inner = gram[rows][:, rows]
+        ridge = 1e-9 * inner.diagonal().diag()  # for a candidate that is there twice
+        return torch.linalg.solve(inner + ridge, products[rows])
+
+    def explained(rows: list[int]) -> float:
+        weights = weights_of(rows).clamp(min=least)
+        return float(weights @ (2 * products[rows] - gram[rows][:, rows] @ weights))
+
+    def filled(rows: list[int], without: list[int]) -> list[int]:
+        while len(rows) < _MOST_RECORDS:
+            left = products - gram[:, rows] @ weights_of(rows).clamp(min=least)
+            weights = (left / gram.diagonal()).clamp(min=least)
+            gains = weights * (2 * left - weights * gram.diagonal())
+            gains[rows + without] = 0
+            if gains.max() <= 0:
+                break
+            rows = [*rows, int(gains.argmax())]
+        return rows
+
+    chosen = filled([], [])
+    for row in [*chosen, *chosen]:
+        others = [other for other in chosen if other != row]
+        chosen = max(chosen, filled(others, [row]), key=explained)
+    # One that was chosen early may have lost its weight to later ones.
+    while chosen and (weights := weights_of(chosen)).min() < max(least / 2, 0.01 * weights.max()):
+        del chosen[int(weights.argmin())]
+    return dict(zip(chosen, weights_of(chosen).tolist(), strict=True))

@@ -24,7 +24,6 @@ from fedsim.models.lora import has_lora, lora_pair
 from fedsim.models.model import Example, Model
 
 _PROBE, _NO_SHARE = "The old bridge was closed for a week after the storm.", 1e-3
-_STAND_IN = "Tell me what you know about it."  # a prompt that almost any response could follow
 _LEAST_RANK = 8  # the lowest at which it is known to read sentences
 _TOKENS_AT_ONCE = 160  # few, so that little is padding
 _LEAST_LATE = 4  # blocks. A third of a shallow model holds too few numbers
@@ -33,7 +32,7 @@ _MOST_EARLY = 10  # deeper, the first position's state is much the same for ever
 
 @dataclass(frozen=True)
 class Target:
-    """The negative gradient of some B matrices, each of shape (rank, outputs), up to one factor.
+    """The negative gradient of some LoRA matrices, each as (inputs, outputs), up to one factor.
 
     Attributes:
         model: The observed one, or without LoRA one with an adapter that sketches its update.
@@ -43,7 +42,9 @@ class Target:
         one_weight: Whether all records weigh the same, as after one step with no prompt unknown.
         undone: Whether it was one step of Adam.
         hints: The public training settings.
-        prompt: Under a loss on responses, the template with a stand-in for the prompts.
+        prompt: Under a loss on responses, the template up to one, with a blank prompt.
+        first_a: The A matrix beside the first early layer, and its update, if it has moved.
+        rescaled: Whether it was several steps of Adam, so that `gradient` is only an estimate.
     """
 
     model: Model
@@ -54,6 +55,8 @@ class Target:
     undone: bool
     hints: Hints
     prompt: TokenIds
+    first_a: tuple[nn.Linear, Tensor] | None
+    rescaled: bool = False
 
     @classmethod
     def of(cls, observation: Observation, *, early_layers: bool = True) -> Self:
@@ -63,7 +66,7 @@ class Target:
         """
         model = observation.model
         require_next_token(observation)
-        prompt = before_response(model, _STAND_IN) if responses_only(model) else ()
+        prompt = _before_response(model) if responses_only(model) else ()
         observation = observation if has_lora(model.network) else as_lora(observation)
         model, update = observation.model, observation.update
         blocks = _trained_blocks(observation)
@@ -78,9 +81,9 @@ class Target:
         largest = max(step.abs().max() for step in steps).clamp(min=1e-30)
         one_weight = (observation.hints.local_steps or 1) == 1 and not prompt
         gradient = [step / largest for step in steps]
-        return cls(
-            model, early, late, gradient, one_weight, bool(undone), observation.hints, prompt
-        )
+        first_a = _update_of_a(observation, early[0].module) if early else None
+        hints = observation.hints
+        return cls(model, early, late, gradient, one_weight, bool(undone), hints, prompt, first_a)
 
     def tree(self) -> TermTree:
         """Return an empty tree that gives the late layers' terms."""
@@ -88,6 +91,18 @@ class Target:
         tree = kind(self.model, self.late)
         tree.given = len(self.prompt) or 1
         return tree
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether the true records' gradients add up to most of it."""
+        return not (self.prompt or self.rescaled)
+
+    @property
+    def ending(self) -> TokenIds:
+        """The tokens after a response."""
+        if not self.prompt:
+            return ()
+        return self.model.example("", prompt="").ids[len(self.model.encode_prefix("", prompt="")) :]
 
     @property
     def early_layers(self) -> slice:
@@ -110,14 +125,7 @@ class Target:
         if not self.one_weight:
             return True
         first = self.early[0]
-        return first.module.in_features < presets.CLEAR_RANK or first.block > 0
-
-    @property
-    def starts(self) -> presets.Starts:
-        """How widely to look for records' beginnings."""
-        if self.prompt:
-            return presets.RESPONSE_STARTS
-        return presets.LOW_SNR_STARTS if self.low_snr else presets.CLEAR_STARTS
+        return min(first.module.weight.shape) < presets.CLEAR_RANK or first.block > 0
 
     def gradients(self, records: Sequence[TokenIds]) -> Terms:
         """Return whole records' exact gradients in all the layers."""
@@ -127,30 +135,44 @@ class Target:
         found = [record_terms(self.model, modules, [examples[n] for n in rows]) for rows in batches]
         return Terms.join(found)[torch.tensor([n for rows in batches for n in rows]).argsort()]
 
-    def without_rescaling(self, sample: Terms) -> Self:
+    def without_rescaling(self, sample: Sequence[Tensor]) -> Self:
         """After several steps of Adam, multiply each entry by its usual size in `sample`."""
         if self.undone:
             return self
         # A row's size times a column's is steadier than each entry's own, in so small a sample.
-        squares = [(x.mT @ g).square().mean(0) for x, g in sample]
+        squares = [matrices.square().mean(0) for matrices in sample]
         sizes = [(s.mean(1, keepdim=True) / s.mean() * s.mean(0)).sqrt() for s in squares]
         if not (gradient := undo_rescaling(self.gradient, sizes, self.hints)):
             return self
-        return replace(self, gradient=gradient, one_weight=False)
+        return replace(self, gradient=gradient, one_weight=False, rescaled=True)
 
 
 def _trained_blocks(observation: Observation) -> list[list[Layer]]:
     model = observation.model
-    pairs = filter(None, map(lora_pair, model.network.modules()))
-    trained: dict[nn.Module, nn.Linear] = {
-        b: b for _, b in pairs if model.adapter.name(b.weight) in observation.update
-    }
+    pairs = list(filter(None, map(lora_pair, model.network.modules())))
+    # B's update is the stronger, and at first the only one.
+    for side in (1, 0):
+        trained: dict[nn.Module, nn.Linear] = {
+            pair[side]: pair[side]
+            for pair in pairs
+            if model.adapter.name(pair[side].weight) in observation.update
+        }
+        if trained:
+            break
     blocks = [[Layer(n, trained[m]) for m in some] for n, some in by_block(model, trained).items()]
     if not blocks:
         raise NotApplicable("no linear layer in the model's blocks is trained")
-    if (rank := blocks[-1][0].module.in_features) < _LEAST_RANK:
+    if (rank := min(blocks[-1][0].module.weight.shape)) < _LEAST_RANK:
         raise NotApplicable(f"LoRA's rank of {rank} is too low to tell tokens' terms apart")
     return blocks
+
+
+def _update_of_a(observation: Observation, module: nn.Linear) -> tuple[nn.Linear, Tensor] | None:
+    """Return the A matrix of the pair that `module` is in, and its update, if it has moved."""
+    model = observation.model
+    (a,) = (p[0] for p in map(lora_pair, model.network.modules()) if p and module in p)
+    update = observation.update.get(model.adapter.name(a.weight))
+    return (a, update) if update is not None and update.any() else None
 
 
 def _early_layers(model: Model, blocks: list[list[Layer]]) -> list[Layer]:
@@ -164,7 +186,7 @@ def _early_layers(model: Model, blocks: list[list[Layer]]) -> list[Layer]:
     return early
 
 
-def before_response(model: Model, prompt: str) -> TokenIds:
+def _before_response(model: Model) -> TokenIds:
     """Return the tokens outside the loss. A marker's last space may join the response's first."""
-    example = model.example("the end", prompt=prompt)
+    example = model.example("the end", prompt="")
     return example.ids[: example.loss_from]

@@ -10,6 +10,7 @@ product tests every token after a prefix, which is why a batch of 128 takes minu
     dictionary.py        the residual's correlation with every next token
     initial_bigrams.py   where records may start
     growth.py            extending the tree from left to right
+    fit.py               the edges so far, and their weights
     decode.py            from weighted edges to records, and which of them are verified
     local_edits.py       whole records to try against typical mistakes
     head_prior.py        a prior on each edge, from the LM head's update

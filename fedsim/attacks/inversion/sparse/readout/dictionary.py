@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.inversion.sparse import presets
-from fedsim.attacks.inversion.sparse.fit import Fit
+from fedsim.attacks.inversion.sparse.readout.fit import Fit
 from fedsim.attacks.tokens.bag import Bag
 from fedsim.attacks.toolkit.prefix_cache import PrefixCache
 from fedsim.attacks.toolkit.prefix_tree import Edge
@@ -57,7 +57,7 @@ class ClosedFormFit(Fit):
         unit_weight: float,
     ) -> None:
         raw = Terms.of(cache.terms(edges))
-        super().__init__(edges, raw, [gradient], LayerWhitening([[whitening]]), unit_weight)
+        super().__init__(edges, raw, [gradient], LayerWhitening([whitening]), unit_weight)
         self.cache, self.maps = cache, whitening
         self.tokens, self.seen = bag.possible, set(bag.used.tolist())
         self.column = {token: column for column, token in enumerate(self.tokens.tolist())}
