@@ -25,4 +25,6 @@ clients:
   max_grad_norm: 1.0
   local_steps: 10
   batch_size: 4
-attacks: [sequences, membership_update]
+attacks:
+  - {name: sequences, seconds: 90}  # for each of the twelve uploads. More time reads more
+  - membership_update

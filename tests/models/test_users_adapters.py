@@ -75,7 +75,7 @@ def attack(base, step, tmp_path):
         (sent or network).save_pretrained(tmp_path / "before")
         step(network).save_pretrained(tmp_path / "after")
         files = {"before": tmp_path / "before", "after": tmp_path / "after"}
-        return attack_update(base, attack=BRIEF, **files | options)
+        return attack_update(base, **{"attack": BRIEF} | files | options)
 
     return attack
 
@@ -108,16 +108,20 @@ def test_first_round_needs_no_before_but_another_draw_is_refused(adapter, attack
         attack(adapter(init_lora_weights=False), before=None)
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"lora_dropout": 0.05}, "LoRA's dropout of 0.05"),
-        ({"target_modules": ["up_proj", "down_proj"]}, "on the MLPs only"),
-        ({"init_lora_weights": "mica"}, "only the adapter's A"),
-    ],
-)
-def test_attack_that_reads_little_names_the_cause(options, cause, adapter, attack):
-    assert cause in attack(adapter(**options)).remark
+def test_attack_that_reads_little_names_the_cause(adapter, attack):
+    assert "LoRA's dropout of 0.05" in attack(adapter(lora_dropout=0.05)).remark
+
+
+@pytest.mark.slow
+def test_adapter_on_the_mlps_is_read(adapter, attack):
+    finding = attack(adapter(target_modules=["up_proj", "down_proj"]), attack="sequences")
+    assert {sentence.text for sentence in finding.guess.sequences} == set(TEXTS)
+
+
+@pytest.mark.slow
+def test_adapter_with_only_a_trained_is_read(adapter, attack):
+    finding = attack(adapter(init_lora_weights="mica"), attack="sequences")
+    assert {sentence.text for sentence in finding.guess.sequences} & set(TEXTS)
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama"])

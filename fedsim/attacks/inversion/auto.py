@@ -2,7 +2,7 @@
 
 The span check goes first, as it is fast and exact. If it leaves part of the update unexplained, the
 read-out goes on from the records that it found. The pursuit takes its place under LoRA, and
-wherever the read-out does not apply, unless the loss covers only responses.
+wherever the read-out does not apply.
 """
 
 from contextlib import suppress
@@ -14,13 +14,13 @@ from fedsim.attacks.inversion.dager.attack import SpanCheck
 from fedsim.attacks.inversion.sparse.pursuit.attack import Pursuit
 from fedsim.attacks.inversion.sparse.readout.attack import Readout
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
-from fedsim.attacks.toolkit.causes import uncovered_adapter
 from fedsim.attacks.toolkit.deadline import offer
 from fedsim.attacks.toolkit.layers import responses_only
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.core.errors import NotApplicable
 from fedsim.core.results import Guess
 from fedsim.models.lora import has_lora
+from fedsim.models.model import Model
 
 
 class Sequences(Attack):
@@ -32,25 +32,16 @@ class Sequences(Attack):
     """The CPU time for the read-out or the pursuit, which run if the span check falls short."""
 
     def run(self, observation: Observation) -> Guess:
-        cause = uncovered_adapter(observation)
-        try:
-            guess = self._strongest(observation)
-        except NotApplicable as reason:
-            raise NotApplicable(cause or str(reason)) from None
-        if cause and not (guess.sequences and all(found.verified for found in guess.sequences)):
-            note = f"{cause[0].upper()}{cause[1:]}. {guess.note}".strip()
-            return guess.model_copy(update={"note": note, "status": "not_covered"})
-        return guess
-
-    def _strongest(self, observation: Observation) -> Guess:
         try:
             guess = SpanCheck().run(observation)
         except NotApplicable as reason:
-            with suppress(NotApplicable):
+            try:
                 return self._search(observation, [])
-            raise reason
+            except NotApplicable as second:
+                raise NotApplicable(f"{reason}, and no search applies: {second}") from None
         found = guess.sequences or ()
         last_word = observation.model.task == "classification" and guess.status != "not_covered"
+        last_word |= any(_has_prompt(observation.model, sentence.text) for sentence in found)
         if found and (last_word or all(sentence.verified for sentence in found)):
             return guess
         offer(guess)
@@ -75,9 +66,10 @@ class Sequences(Attack):
     def _search(self, observation: Observation, known: list[TokenIds]) -> Guess:
         with suppress(NotApplicable):
             return Readout(seconds=self.seconds).continue_from(observation, known)
-        if responses_only(observation.model):  # where it takes minutes, and reads little
-            raise NotApplicable(
-                "the loss covers only responses, so prompts leave it no terms. Try pursuit for "
-                "some responses, or template_fields if their wording is known"
-            )
         return Pursuit(seconds=self.seconds).continue_from(observation, known)
+
+
+def _has_prompt(model: Model, text: str) -> bool:
+    """Whether a guess has a prompt and a response, of which the pursuit would read only one."""
+    parts = model.template.parts(text) if model.template and responses_only(model) else None
+    return parts is not None and parts.prompt != parts.response

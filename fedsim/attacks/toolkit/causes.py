@@ -1,11 +1,7 @@
 """Why an update is not an exact low-rank gradient, from the settings that the server knows."""
 
-from contextlib import suppress
-
 from fedsim.attacks.base import Observation
-from fedsim.attacks.toolkit.layers import is_trained
 from fedsim.core.catalog import defense_trait
-from fedsim.core.errors import NotApplicable
 from fedsim.core.registry import short_name
 from fedsim.models.lora import SETTINGS_KEY, has_lora, lora_dropout
 
@@ -27,20 +23,6 @@ def distortions(observation: Observation) -> list[str]:
         found.append("weight decay adds to every entry")
     defenses = (d for d in hints.defenses if defense_trait(d, "changes_update", default=True))
     return [*found, *(f"{short_name(name)} changes the update" for name in defenses)]
-
-
-def uncovered_adapter(observation: Observation) -> str:
-    """Return a clause that says why no search here suits this adapter, if none does."""
-    if not has_lora(observation.model.network):
-        return ""
-    if not any(".lora_B" in name for name in observation.update):
-        return "only the adapter's A matrices were trained, and the searches read B's update"
-    with suppress(NotApplicable):
-        if not any(is_trained(observation, 0, role) for role in ("attention_in", "attention_out")):
-            late = is_trained(observation, -1, "attention_in")
-            where = "leaves out the first block" if late else "is on the MLPs only"
-            return f"the adapter {where}, and the exact search needs the first block's attention"
-    return ""
 
 
 def why_no_span(observation: Observation) -> str:

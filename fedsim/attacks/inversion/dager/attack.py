@@ -26,7 +26,7 @@ from fedsim.attacks.inversion.dager.prefix_search import PrefixSearch
 from fedsim.attacks.inversion.dager.tree import SpanTree
 from fedsim.attacks.tokens.bag import longest_record
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
-from fedsim.attacks.toolkit.causes import distortions, uncovered_adapter, why_no_span
+from fedsim.attacks.toolkit.causes import distortions, why_no_span
 from fedsim.attacks.toolkit.deadline import Deadline, offer, time_left
 from fedsim.attacks.toolkit.guesses import guess_of
 from fedsim.attacks.toolkit.layers import input_span, is_trained
@@ -54,8 +54,7 @@ class SpanCheck(Attack):
     def run(self, observation: Observation) -> Guess:
         model = observation.model
         if not is_trained(observation, 0, "attention_in"):
-            frozen = "the first block's attention is frozen, or missing from the update"
-            raise NotApplicable(uncovered_adapter(observation) or frozen)
+            raise NotApplicable("the first block's attention is frozen, or missing from the update")
         if isinstance(model.adapter, Encoder) and model.frame != 2:
             raise NotApplicable("an encoder's records must stand between two special tokens")
         token_span = input_span(observation, 0, "attention_in")
