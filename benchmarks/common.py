@@ -73,6 +73,13 @@ def python_manual(split: str, model: Model) -> Labelled:
     return _half([(s, 0) for s in whole if 10 <= len(model.encode(s)) <= 40], split)
 
 
+def shakespeare(data: Path, split: str) -> list[str]:
+    """Tiny Shakespeare, compiled by Andrej Karpathy, in passages of 20 speeches."""
+    speeches = (data / "shakespeare/input.txt").read_text(encoding="utf-8").split("\n\n")
+    passages = ["\n\n".join(speeches[n : n + 20]) for n in range(0, len(speeches), 20)]
+    return [text for text, _ in _half([(text, 0) for text in passages], split)]
+
+
 def batches(records: Labelled, model: Model, *, size: int, count: int) -> Iterator[list[Example]]:
     """Yield batches that share no record."""
     if len(records) < size * count:

@@ -3,8 +3,9 @@
 To check a change to a search, run `--quick` before and after it.
 """
 
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
@@ -17,7 +18,12 @@ from fedsim.attacks.base import Observation
 from fedsim.attacks.runner import attempt, choose_attacks
 from fedsim.core.results import Fragment, Sentence
 from fedsim.defenses.dp.accounting import calibrate_noise
-from fedsim.evaluation.scoring.similarity import phrase_recall, sentence_metrics, token_metrics
+from fedsim.evaluation.scoring.similarity import (
+    pair_up,
+    phrase_recall,
+    sentence_metrics,
+    token_metrics,
+)
 from fedsim.models.families.base import Adapter
 from fedsim.models.load import in_float32, load_model
 from fedsim.models.model import Example, Model
@@ -80,6 +86,11 @@ def secure_sum(model: Model, batch: list[Example]) -> Update:
 
 @dataclass(frozen=True)
 class Row:
+    """A setting. Records may be `cut_to` some tokens, and only the first may be `scored`.
+
+    With `only`, the update keeps the parameters that have that in their names.
+    """
+
     text: str
     size: int
     attack: str | dict[str, Any] = "sequences"
@@ -90,17 +101,35 @@ class Row:
     most_tokens: int | None = None
     lengths: range | None = None
     family_known: bool = True
+    cut_to: int | None = None
+    scored: int | None = None
+    only: str = ""
 
 
 CLASSIFIER = {"task": "classification"}
 BERT_WITH_DROPOUT = {"name": BERT, "dropout": 0.1, **CLASSIFIER}
 SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"
+MLP = ["gate_proj", "up_proj", "down_proj"]
 
 
 def lora(text: str, size: int, rank: int, dropout: float = 0, **more: Any) -> Row:
     """On `q_proj` and `v_proj`, with sentences of 10 to 30 tokens."""
     model = {"name": SMOL_BASE, "lora": {"rank": rank, "alpha": 2 * rank, "dropout": dropout}}
     return Row(text, size, model=model, batches=3, lengths=range(10, 31), **more)
+
+
+def long_records(text: str, tokens: int) -> Row:
+    return replace(lora(text, 4, 32), lengths=None, cut_to=tokens)
+
+
+def responses(text: str) -> Row:
+    """Each prompt holds another sentence of the same source, which the attack does not know."""
+    row = lora(text, 16, 32, 0.05, client=adamw(1))
+    return with_model(row, name=SMOL, template="chat", loss="response")
+
+
+def on_mlps(row: Row) -> Row:
+    return with_model(row, lora=row.model["lora"] | {"targets": MLP})
 
 
 def with_model(row: Row, **model: Any) -> Row:
@@ -137,12 +166,20 @@ ROWS = {
     "lora-8-reviews": lora("reviews", 8, 8),
     "lora-round-5": lora("wikitext", 16, 32, client=adamw(1), rounds_before=4),
     "lora-round-5-reviews": lora("reviews", 16, 32, client=adamw(1), rounds_before=4),
-    "lora-ten-steps": lora("wikitext", 40, 32, 0.075, client=adamw_in_fours),
-    "lora-ten-steps-reviews": lora("reviews", 40, 32, 0.075, client=adamw_in_fours),
+    "lora-ten-steps": lora("wikitext", 40, 32, 0.075, client=adamw_in_fours, scored=16),
+    "lora-ten-steps-reviews": lora("reviews", 40, 32, 0.075, client=adamw_in_fours, scored=16),
     "lora-bfloat16": with_model(lora("wikitext", 16, 32), dtype="bfloat16"),
-    "lora-256-tokens": replace(
-        lora("paragraphs", 4, 32, attack={"name": "pursuit", "max_tokens": 256}), lengths=None
-    ),
+    "lora-128-tokens": long_records("paragraphs", 128),
+    "lora-128-tokens-plays": long_records("plays", 128),
+    "lora-256-tokens": long_records("paragraphs", 256),
+    "lora-256-tokens-plays": long_records("plays", 256),
+    "lora-responses": responses("wikitext"),
+    "lora-responses-reviews": responses("reviews"),
+    "lora-dropout": lora("wikitext", 2, 32, 0.05),
+    "lora-dropout-reviews": lora("reviews", 2, 32, 0.05),
+    "lora-mlps": on_mlps(lora("wikitext", 2, 32)),
+    "lora-mlps-reviews": on_mlps(lora("reviews", 2, 32)),
+    "lora-only-a": lora("wikitext", 4, 32, rounds_before=4, only="lora_A"),
     "lora-32-dp": lora("wikitext", 16, 32, client=dp_sgd),
     "lora-8-dp": lora("reviews", 8, 8, client=dp_sgd),
     "lora-no-family": lora("wikitext", 4, 32, family_known=False),
@@ -198,16 +235,22 @@ def measure(row: Row, args: Any) -> list[str]:
         "wikitext": lambda: common.wikitext_sentences(args.data, args.split, model),
         "reviews": lambda: common.rotten_tomatoes(args.data, args.split),
         "manual": lambda: common.python_manual(args.split, model),
-        "paragraphs": lambda: [
-            (model.decode(ids[:256]), 0)
-            for ids in map(model.encode, common.wikitext(args.data, args.split))
-            if len(ids) >= 256
-        ],
+        "paragraphs": lambda: [(text, 0) for text in common.wikitext(args.data, args.split)],
+        "plays": lambda: [(text, 0) for text in common.shakespeare(args.data, args.split)],
         "cola": lambda: common.cola(args.data, args.split),
     }[row.text]()
+    if row.cut_to:
+        long = (
+            ids for ids in (model.encode(text) for text, _ in records) if len(ids) >= row.cut_to
+        )
+        records = [(model.decode(ids[: row.cut_to]), 0) for ids in long]
+        random.Random(0).shuffle(records)  # or a batch would be paragraphs of one article
     if row.lengths:
         records = [record for record in records if len(model.encode(record[0])) in row.lengths]
     pool = common.batches(records, model, size=row.size, count=len(records) // row.size)
+    if model.template:
+        others = (f"Write something like this: {text}" for text, _ in reversed(records))
+        pool = ([model.example(model.decode(e.ids), prompt=next(others)) for e in b] for b in pool)
     small = (b for b in pool if sum(len(e.ids) for e in b) <= (row.most_tokens or float("inf")))
     # The spare batch is the guess that knows nothing.
     spare, *batches = (next(small) for _ in range(1 + (args.batches or row.batches)))
@@ -216,13 +259,19 @@ def measure(row: Row, args: Any) -> list[str]:
             model.parameter(name).add_(change)
     ((name, attack),) = choose_attacks([row.attack]).items()
 
-    def sentences(batch: list[Example]) -> list[Sentence]:
-        return [Sentence(ids=e.ids, text=model.decode(e.ids)) for e in batch]
+    def sentences(batch: Iterable[Example | Sentence]) -> list[Sentence]:
+        """Under a template, only their responses are scored."""
+        texts = [(record.ids, model.decode(record.ids)) for record in batch]
+        if template := model.template:
+            responses = (text[template.parts(text).response] for _, text in texts)
+            texts = [(model.encode(text), text) for text in responses]
+        return [Sentence(ids=ids, text=text) for ids, text in texts]
 
     figures, verified, wrong, step_seconds, attack_seconds = [], 0, 0, 0.0, 0.0
     fragments = []
     for batch in batches:
         update, seconds = row.client(model, batch)
+        update = {name: change for name, change in update.items() if row.only in name}
         seen = in_float32(
             model if row.family_known else Model(model.network, model.tokenizer, Adapter)
         )
@@ -232,22 +281,24 @@ def measure(row: Row, args: Any) -> list[str]:
         step_seconds, attack_seconds = step_seconds + seconds, attack_seconds + finding.cpu_seconds
         truth, found = sentences(batch), finding.guess.sequences or ()
         scores = []
-        for guess, tokens in ((found, finding.guess.tokens), (sentences(spare), None)):
+        for guess, tokens in ((sentences(found), finding.guess.tokens), (sentences(spare), None)):
             tokens = [t for s in guess for t in s.ids] if tokens is None else tokens
-            score = sentence_metrics(truth, guess)
+            score = {"guess_rougeL": 0.0} | sentence_metrics(truth, guess)
+            if first := truth[: row.scored or 0]:  # the other guesses may be of later records
+                theirs = [guess[n] for n in pair_up(first, guess).values()]
+                score = sentence_metrics(first, theirs) | {"guess_rougeL": score["guess_rougeL"]}
             scores.append(score | token_metrics([t for s in truth for t in s.ids], tokens))
         figures.append(scores)
         claimed = Counter(sentence.ids for sentence in found if sentence.verified)
         verified += claimed.total()
         wrong += (claimed - Counter(sentence.ids for sentence in truth)).total()
         if args.verbose:
-            print(
-                f"  {scores[0]['exact_match']:.3f} {finding.cpu_seconds:.0f} s", finding.guess.note
-            )
+            exact, rouge = scores[0]["exact_match"], scores[0]["rougeL"]
+            print(f"  {exact:.3f} {rouge:.3f} {finding.cpu_seconds:.0f} s", finding.guess.note)
 
     cells = [
         "{:.3f} ({:.2f})".format(*(fmean(pair[i][metric] for pair in figures) for i in (0, 1)))
-        for metric in ("exact_match", "rouge1", "rougeL", "token_f1")
+        for metric in ("exact_match", "rouge1", "rougeL", "guess_rougeL", "token_f1")
     ]
     cost = f"{attack_seconds / len(batches):.0f} ({attack_seconds / step_seconds:.1f})"
     read = "–"
@@ -265,9 +316,9 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="one small batch of each regime")
     args = parser.parse_intermixed_args()
     torch.set_num_threads(1)  # or time spent waiting for other threads would count
-    headers = "Row|Batches|Exact|ROUGE-1|ROUGE-L|Token F1|Verified (wrongly)|CPU s (client steps)"
-    headers += "|Fragments: phrases read; pairs right for confidence"
-    print("|", headers.replace("|", " | "), "|\n" + "|---" * 9 + "|")
+    headers = "Row|Batches|Exact|ROUGE-1|ROUGE-L|Of the guesses|Token F1|Verified (wrongly)"
+    headers += "|CPU s (client steps)|Fragments: phrases read; pairs right for confidence"
+    print("|", headers.replace("|", " | "), "|\n" + "|---" * 10 + "|")
     for name in args.rows or (QUICK if args.quick else ROWS):
         row = ROWS[name]
         if args.quick:
