@@ -295,6 +295,9 @@ def measure(row: Row, args: Any) -> list[str]:
         if args.verbose:
             exact, rouge = scores[0]["exact_match"], scores[0]["rougeL"]
             print(f"  {exact:.3f} {rouge:.3f} {finding.cpu_seconds:.0f} s", finding.guess.note)
+            print(
+                *(f"    {len(s.ids)} tokens: {s.text[:80]!r}" for s in found), sep="\n", flush=True
+            )
 
     cells = [
         "{:.3f} ({:.2f})".format(*(fmean(pair[i][metric] for pair in figures) for i in (0, 1)))

@@ -262,8 +262,8 @@ MOST_DEFICIT, EARNED_DEFICIT = 20.0, 25.0
 """In nats. A start may lose the first, as one rare word does. A record adds up to the second."""
 TRY_COST, RETRIED = 2.0, 2
 """The nats for each try at one place, and the tips of a beam that may wait for another."""
-PHRASE = 4
-"""Tokens. Two records seldom share so many in a row, and a later pass finds the other."""
+PHRASE = 8
+"""Tokens. Two places seldom share so many in a row, though names and set phrases have five."""
 
 # The pursuit: passes that subtract exact gradients
 
@@ -273,9 +273,9 @@ LEAST_RECORD_WEIGHT = 0.6
 """Of the usual one. Above half, so that two readings of one record cannot share its weight."""
 DOUBT, MARGIN = 4.0, 3
 """The z-score from which a token is doubtful, and how many tokens before it are read again."""
-USELESS, MOSTLY_READ, ROUNDING = 0.9, 0.4, 1e-3
+USELESS, MOSTLY_READ, ROUNDING = 0.9, 0.4, 0.02
 """Energy shares. Above the first, another method's records are false. Above the second, fragments
-add to the records. 16-bit files leave the last."""
+add to the records. Rounding in 16-bit files, or in Adam's step, leaves the last."""
 
 # The pursuit: passes that judge readings by their log-odds
 

@@ -1,6 +1,7 @@
 """Each step of a pass on its own, on one update."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from fedsim.attacks.inversion.sparse.pursuit import exact
 from fedsim.attacks.inversion.sparse.pursuit.beam import _Phrases
 from fedsim.attacks.inversion.sparse.pursuit.problem import Problem
 from fedsim.attacks.inversion.sparse.pursuit.reading import Reading
-from fedsim.attacks.inversion.sparse.pursuit.repair import better_beginnings
+from fedsim.attacks.inversion.sparse.pursuit.repair import better_beginnings, joined
 from fedsim.attacks.inversion.sparse.pursuit.selection import select_records
 from fedsim.attacks.inversion.sparse.pursuit.target import Target
 from fedsim.attacks.inversion.sparse.pursuit.whitening import HeadWhitening
@@ -66,10 +67,23 @@ def test_beam_follows_records_from_their_starts_and_stops_at_their_ends(grower, 
     assert [reading.ids for reading in readings] == records
 
 
-def test_beam_recovers_from_a_wrong_token(grower, records):
-    wrong = (*records[0][:4], 77)
-    (reading,) = grower.read([wrong], Deadline("", 60))
-    assert reading.ids[-5:] == records[0][-5:]
+@pytest.mark.download
+def test_beam_recovers_from_a_wrong_token(observe, texts):
+    model = load_model("HuggingFaceTB/SmolLM2-135M", lora={"rank": 32})
+    note = "The spare key to the garden shed is under the old piano in the hall."
+    with torch.enable_grad():
+        seen = observe(model, [note, *texts[:7]])
+    target = Target.of(seen, early_layers=False)
+    problem = Problem.of(target, longest=32, stems=[model.encode("The")])
+    grower = problem.grower(problem.target.gradient, (), unit_weight=0)
+    grower = replace(grower, unit_weight=grower.clear_weight([model.encode("The spare")]))
+    (reading,) = grower.read([model.encode("The spare wheel to")], Deadline("", 600))
+    assert "shed is under the old piano in the hall" in model.decode(reading.ids)
+
+
+def test_beginning_is_joined_to_a_record_that_starts_wrongly():
+    beginning, late, other = (1, 2, 3, 4, 5, 90), (70, 71, 4, 5, 6, 7), (8, 9, 10)
+    assert list(joined([beginning], [late, other])) == [(1, 2, 3, 4, 5, 6, 7)]
 
 
 def test_record_that_is_subtracted_is_not_read_again(grower, records):
@@ -120,7 +134,7 @@ def test_push_gives_raw_terms_the_products_of_whitened_ones(shape):
 
 def test_beam_that_fits_a_shared_phrase_better_is_not_stopped_at_later_ones():
     def reading(beam, end, gain):
-        return Reading(tuple(range(end)), beam, gains=(gain,) * 4)
+        return Reading(tuple(range(presets.PHRASE + end)), beam, gains=(gain,) * presets.PHRASE)
 
     phrases = _Phrases()
     assert all(phrases.admit(reading(0, end, 10)) for end in (6, 7))

@@ -26,7 +26,7 @@ tokens, as it scores each by its own term. `attacks/reference_pursuit.py` is the
     state.py          what a pass hands on
     exact.py          a pass where records can reproduce the update
     selection.py      its choice among readings
-    repair.py         and among first tokens
+    repair.py         joining two, and better first tokens
     rough.py          a pass where they cannot: after steps of Adam, or with prompts unknown
     fragments.py      what was confirmed, in case the records are never finished
 """

@@ -11,7 +11,7 @@ import torch
 
 from fedsim.attacks.inversion.sparse import presets
 from fedsim.attacks.inversion.sparse.pursuit.problem import Problem
-from fedsim.attacks.inversion.sparse.pursuit.repair import better_beginnings
+from fedsim.attacks.inversion.sparse.pursuit.repair import better_beginnings, joined
 from fedsim.attacks.inversion.sparse.pursuit.selection import select_records
 from fedsim.attacks.inversion.sparse.pursuit.starts import starts_to_try
 from fedsim.attacks.inversion.sparse.pursuit.state import PursuitState
@@ -65,7 +65,10 @@ def one_pass(state: ExactState, deadline: Deadline) -> ExactState:
     ]
 
     state = _choosing(state, [*state.records, *continued, *found], grower.unit_weight)
-    repaired = better_beginnings(problem, state.weighted, deadline)
+    repaired = [
+        *joined([*state.records, *found], state.records),
+        *better_beginnings(problem, state.weighted, deadline),
+    ]
     state = _choosing(state, [*state.records, *repaired], state.unit_weight)
     problem.forget_all_but(state.records)
     cuts = [ids for ids in prefixes if ids not in state.records]

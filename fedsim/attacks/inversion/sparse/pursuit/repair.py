@@ -1,11 +1,7 @@
-"""Better first tokens for records, by their exact gradients in the early layers.
+"""Edits of whole records, which the beam cannot make as it reads from left to right."""
 
-The last blocks accept the rest of a record after almost any start. The early ones do not. The
-gradient at the first position comes mostly from the later tokens, so it is kept, and only what the
-layers read there is changed.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 
 import torch
 
@@ -15,12 +11,31 @@ from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.attacks.toolkit.terms import Terms
 
 _FIRSTS = 2  # each costs two exact gradients
+_END, _BEGINNING = 6, 16  # tokens. A reading finds its record within the second, and runs into it
+
+
+def joined(beginnings: Sequence[TokenIds], records: Sequence[TokenIds]) -> Iterator[TokenIds]:
+    """Yield beginnings followed by the rest of a record whose first tokens overlap their last.
+
+    A reading stops where it meets a record that is subtracted, even if that one starts wrongly.
+    """
+    for first in beginnings:
+        for second in records:
+            ours, theirs = first[-_END:], second[:_BEGINNING]
+            start, place, size = SequenceMatcher(None, ours, theirs).find_longest_match()
+            if size >= 2 and first[:2] != second[:2]:
+                yield first[: len(first) - len(ours) + start] + second[place:]
 
 
 def better_beginnings(
     problem: Problem, weighted: Weighted, deadline: Deadline
 ) -> Iterator[TokenIds]:
-    """Yield records with another first token, one more or one less, where another fits better."""
+    """Yield records with another first token, one more or one less, where another fits better.
+
+    The last blocks accept the rest of a record after almost any start. The early ones do not. The
+    gradient at the first position comes mostly from the later tokens, so it is kept, and only what
+    the layers read there is changed.
+    """
     if not (first_tokens := problem.first_tokens):
         return
     early, records = problem.target.early_layers, [ids for ids, _ in weighted]
