@@ -68,7 +68,7 @@ def test_beam_follows_records_from_their_starts_and_stops_at_their_ends(grower, 
 
 
 @pytest.mark.download
-def test_beam_recovers_from_a_wrong_token(observe, texts):
+def test_beam_recovers_from_a_stray_word(observe, texts):
     model = load_model("HuggingFaceTB/SmolLM2-135M", lora={"rank": 32})
     note = "The spare key to the garden shed is under the old piano in the hall."
     with torch.enable_grad():
@@ -77,7 +77,7 @@ def test_beam_recovers_from_a_wrong_token(observe, texts):
     problem = Problem.of(target, longest=32, stems=[model.encode("The")])
     grower = problem.grower(problem.target.gradient, (), unit_weight=0)
     grower = replace(grower, unit_weight=grower.clear_weight([model.encode("The spare")]))
-    (reading,) = grower.read([model.encode("The spare wheel to")], Deadline("", 600))
+    (reading,) = grower.read([model.encode("The spare key to the old")], Deadline("", 600))
     assert "shed is under the old piano in the hall" in model.decode(reading.ids)
 
 
