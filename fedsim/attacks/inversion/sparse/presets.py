@@ -271,6 +271,8 @@ RECORD_SCORE = 20.0
 """In nats, for a new reading to be worth its exact gradient."""
 LEAST_RECORD_WEIGHT = 0.6
 """Of the usual one. Above half, so that two readings of one record cannot share its weight."""
+LEAST_OF_CLEAREST = 0.85
+"""After one step all records weigh the same, and the clearest tokens overstate that a little."""
 DOUBT, MARGIN = 4.0, 3
 """The z-score from which a token is doubtful, and how many tokens before it are read again."""
 USELESS, MOSTLY_READ, ROUNDING = 0.9, 0.4, 0.02

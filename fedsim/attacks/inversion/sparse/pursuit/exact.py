@@ -21,9 +21,15 @@ from fedsim.attacks.toolkit.prefix_tree import TokenIds
 
 @dataclass(frozen=True, kw_only=True)
 class ExactState(PursuitState):
-    """Each record has a weight in the update."""
+    """The search between two passes.
+
+    Attributes:
+        weights: Each record's in the update.
+        clear_weight: That of the clearest tokens, before any record was known.
+    """
 
     weights: Sequence[float] = ()
+    clear_weight: float = 0
 
     @property
     def weighted(self) -> list[tuple[TokenIds, float]]:
@@ -32,7 +38,12 @@ class ExactState(PursuitState):
     @property
     def unit_weight(self) -> float:
         """That of a usual record, or 0. Wrong tokens lower a weight, so it is above the median."""
-        return float(torch.tensor(self.weights).quantile(0.6)) if self.weights else 0
+        if not self.weights:
+            return 0
+        fitted = float(torch.tensor(self.weights).quantile(0.6))
+        # At too low a weight any text fits, and so would lower it further.
+        rough = self.problem.target.one_weight and self.unexplained > presets.MOSTLY_READ
+        return max(fitted, presets.LEAST_OF_CLEAREST * self.clear_weight) if rough else fitted
 
 
 def start(problem: Problem, known: Sequence[TokenIds]) -> ExactState:
@@ -56,6 +67,7 @@ def one_pass(state: ExactState, deadline: Deadline) -> ExactState:
     stems, new = starts_to_try(problem, grower, residual, state.records, state.tried)
     if not grower.unit_weight:  # and if that was too high to read anything, a lower one
         grower = replace(grower, unit_weight=grower.clear_weight(new) / 2**state.stalls)
+        state = replace(state, clear_weight=grower.unit_weight)
     starts, continued = list(dict.fromkeys([*prefixes, *new])), [ids for ids, _ in kept]
     readings = grower.read(starts, deadline, keep=problem.tree.nodes_of(continued))
     found = [
