@@ -54,10 +54,11 @@ def test_frozen_embeddings_and_head_hide_nothing(tiny, observe, texts):
 
 
 @pytest.mark.slow
-def test_frozen_last_block_costs_only_the_last_token_and_the_proof(tiny, observe, texts):
-    guess = Sequences().run(without(observe(tiny, texts[:4]), ".h.1."))
+def test_frozen_last_block_costs_the_last_token_which_the_pursuit_then_reads(tiny, observe, texts):
+    guess = SpanCheck().run(seen := without(observe(tiny, texts[:4]), ".h.1."))
     assert {s.ids for s in guess.sequences} == {tiny.encode(text)[:-1] for text in texts[:4]}
     assert not any(sentence.verified for sentence in guess.sequences)
+    assert read(seen) == sorted(texts[:4])
 
 
 def test_frozen_first_block_is_a_reason_and_not_a_score(tiny, observe, texts):
