@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _MOST_RECORDS = 512
+_NEGLIGIBLE = 0.01  # of the largest weight
 
 
 def select_records(gram: Tensor, products: Tensor, least: float) -> dict[int, float]:
@@ -43,6 +44,9 @@ def select_records(gram: Tensor, products: Tensor, least: float) -> dict[int, fl
         others = [other for other in chosen if other != row]
         chosen = max(chosen, filled(others, [row]), key=explained)
     # One that was chosen early may have lost its weight to later ones.
-    while chosen and (weights := weights_of(chosen)).min() < max(least / 2, 0.01 * weights.max()):
+    while chosen:
+        weights = weights_of(chosen)
+        if weights.min() >= max(least / 2, _NEGLIGIBLE * float(weights.max())):
+            break
         del chosen[int(weights.argmin())]
     return dict(zip(chosen, weights_of(chosen).tolist(), strict=True))
