@@ -42,8 +42,8 @@ class ExactState(PursuitState):
             return 0
         fitted = float(torch.tensor(self.weights).quantile(0.6))
         # At too low a weight any text fits, and so would lower it further.
-        rough = self.problem.target.one_weight and self.unexplained > presets.MOSTLY_READ
-        return max(fitted, presets.LEAST_OF_CLEAREST * self.clear_weight) if rough else fitted
+        floored = self.problem.target.one_weight and self.unexplained > presets.MOSTLY_READ
+        return max(fitted, presets.LEAST_OF_CLEAREST * self.clear_weight) if floored else fitted
 
 
 def start(problem: Problem, known: Sequence[TokenIds]) -> ExactState:
@@ -104,9 +104,9 @@ def _cut_back(state: ExactState) -> list[TokenIds]:
             cuts.append((most, row, prefixes[first]))
     kept, tokens, freed = list(state.records), sum(map(len, state.records)), 0
     # While little is explained, the time is better spent on new records than on long old ones.
-    most = tokens * (2 * (1 - state.unexplained) + state.stalls / 4)
+    allowed = tokens * (2 * (1 - state.unexplained) + state.stalls / 4)
     for _, row, prefix in sorted(cuts, reverse=True):
-        if freed < tokens / 2 and (more := freed + len(kept[row]) - len(prefix)) <= most:
+        if freed < tokens / 2 and (more := freed + len(kept[row]) - len(prefix)) <= allowed:
             kept[row], freed = prefix, more
     return kept
 
