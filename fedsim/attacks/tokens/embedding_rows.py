@@ -129,11 +129,13 @@ def head_rows(update: Tensor, rounding: Tensor) -> TokenMasks:
     if is_pruned(update, rounding):
         return _surviving_rows(size.flatten())
     found = _rows_by_leverage(update, size, rounding)
-    # Strong noise hides a row's direction before its size, and evens out the unused rows.
+    # Noise hides a row's direction before its size. It also evens out the unused rows, apart from
+    # the direction that they share.
     if size.quantile(0.25) <= _EVEN * size.median():
         return found
-    above_noise = changed_rows(update, rounding)
-    if above_noise.any() and not 0 < found.used.sum() <= above_noise.sum():
+    shared = torch.nn.functional.normalize((update / size.clamp(min=1e-30)).mean(0), dim=0)
+    above_noise = changed_rows(update - (update @ shared)[:, None] * shared, rounding)
+    if above_noise.any():
         largest = size.flatten().topk(min(_generous(int(above_noise.sum())), rows)).indices
         used = above_noise | found.predicted
         return TokenMasks(used, used.index_fill(0, largest, True), found.predicted)

@@ -130,3 +130,15 @@ def test_rows_of_equal_size_from_adamw_are_not_taken_for_noise(untied, observe, 
     batches = texts[:16], texts[:1]
     guess = EmbeddingTokens().run(observe(untied, *batches, optimizer=torch.optim.AdamW))
     assert set(guess.tokens) == tokens(untied, texts[:16], slice(-1))
+
+
+def test_more_noise_never_shows_more_tokens(tiny, observe):
+    text, name = "Mein Passwort ist Käsebrötchen42.", tiny.adapter.embedding
+    rows, used = observe(tiny, [text]).update[name], set(tiny.encode(text))
+    noise, found = torch.randn_like(rows) * rows.norm(), []
+    for scale in (1e-4, 1e-3, 3e-3, 5e-3, 7e-3, 0.01, 0.02, 0.1):
+        tokens = set(EmbeddingTokens().run(Observation(tiny, {name: rows + scale * noise})).tokens)
+        assert tokens <= used
+        found.append(len(tokens))
+    assert found == sorted(found, reverse=True)
+    assert (found[0], found[-1]) == (len(used), 0)
