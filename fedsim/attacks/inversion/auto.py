@@ -18,7 +18,7 @@ from fedsim.attacks.toolkit.deadline import offer
 from fedsim.attacks.toolkit.layers import responses_only
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.core.errors import NotApplicable
-from fedsim.core.results import Guess
+from fedsim.core.results import NO_SIGNAL, Guess
 from fedsim.models.lora import has_lora
 from fedsim.models.model import Model
 
@@ -57,6 +57,8 @@ class Sequences(Attack):
             adapted = has_lora(observation.model.network)
             note = f"{guess.note} {read.note}".strip() if adapted else read.note
             guess = guess.model_copy(update={"note": note, "status": read.status})
+            if read == NO_SIGNAL:  # in so much noise, any prefix passes the span check
+                guess = guess.model_copy(update={"sequences": ()})
         # The embedding names tokens even where their order is lost.
         with suppress(NotApplicable):
             tokens = {*(guess.tokens or ()), *(EmbeddingTokens().run(observation).tokens or ())}

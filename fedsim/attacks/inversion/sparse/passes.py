@@ -43,6 +43,10 @@ class State:
     def finished(self) -> bool:
         return self.explained or self.exhausted or self.stalls >= self.stopping.patience
 
+    def restarted(self) -> Self:
+        """Return the state with no records, and no pass counted."""
+        return replace(self, **vars(State(stopping=self.stopping)))
+
     def counted(self) -> Self:
         """Return the state with one more pass counted, which ended at `records`."""
         # While little is explained, progress is measured against that little.

@@ -112,3 +112,20 @@ def test_update_without_signal_gives_nothing(tiny, without_signal):
 def test_classifier_is_a_reason_and_not_a_score(observe, texts):
     with pytest.raises(NotApplicable, match="classifier"):
         Readout().run(observe(load_model(task="classification"), texts[:2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.0005, 0.002])
+def test_it_reads_a_long_record_that_clipping_made_lighter_than_a_short_one(noise, tiny, observe):
+    texts = ["Mein Passwort ist Käsebrötchen42.", "Please don't tell Omar about my insomnia."]
+    update = {k: noise * torch.randn_like(p) for k, p in tiny.network.named_parameters()}
+    for own in (observe(tiny, [text]).update for text in texts):
+        norm = torch.stack([part.norm() for part in own.values()]).norm()
+        update = {name: part + own[name] / norm for name, part in update.items()}
+    hints = Hints(optimizer="sgd", local_steps=1, defenses={"dp_sgd": {}})
+    assert share_read(Sequences().run(Observation(tiny, update, hints=hints)), texts) == 1
+
+
+def test_false_records_from_another_method_do_not_set_the_weight(tiny, observe, texts):
+    seen, false = observe(tiny, texts[:2]), tiny.encode(texts[0])[::-1]
+    assert share_read(Readout().continue_from(seen, [false]), texts[:2]) == 1

@@ -1,7 +1,6 @@
 """The `readout` attack: passes of sparse recovery, until the update is explained."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -10,7 +9,15 @@ from fedsim.attacks.base import Attack, Observation
 from fedsim.attacks.inversion.sparse import presets
 from fedsim.attacks.inversion.sparse.passes import run_passes
 from fedsim.attacks.inversion.sparse.readout.decode import verified
-from fedsim.attacks.inversion.sparse.readout.search import Problem, finish, one_pass, start
+from fedsim.attacks.inversion.sparse.readout.search import (
+    Problem,
+    ReadoutState,
+    clear_records,
+    finish,
+    on_remainder,
+    one_pass,
+    start,
+)
 from fedsim.attacks.tokens.bag import Bag, longest_record, read_bag
 from fedsim.attacks.toolkit.causes import distortions
 from fedsim.attacks.toolkit.deadline import Deadline
@@ -57,14 +64,29 @@ class Readout(Attack):
 
         longest = min(longest_record(observation) or self.max_tokens, model.max_length)
         state = start(Problem(observation, layer.update, bag, longest), model, known)
-        answer = partial(guess_of, model)
-        state = run_passes(one_pass, state, most=self.passes, deadline=deadline, answer=answer)
-        state = finish(state, deadline)
+        records: list[tuple[TokenIds, bool]] = []
 
+        def answer(found: Sequence[TokenIds]) -> Guess:
+            return guess_of(model, [*(ids for ids, _ in records), *found])
+
+        def search(state: ReadoutState) -> ReadoutState:
+            state = run_passes(one_pass, state, most=self.passes, deadline=deadline, answer=answer)
+            return finish(state, deadline)
+
+        state = rest = search(state)
         sure = verified(state.fit, state.paths) if state.paths else []
+        records += list(zip(state.records, sure, strict=True))
+        # DP-SGD clips every record to one norm, so a long one's edges weigh less than a short
+        # one's. A search goes by one weight, so the lighter records need a search of their own.
+        clipped = "dp_sgd" in observation.hints.defenses and not looks_like_signs(layer.update)
+        new = clear_records(state) if clipped else []
+        while new and not rest.explained and deadline.left():
+            rest = search(on_remainder(rest))
+            new = [ids for ids in clear_records(rest) if ids not in dict(records)]
+            records += [(ids, False) for ids in new]
+
         sentences = tuple(
-            Sentence(ids=ids, text=model.decode(ids), verified=mark)
-            for ids, mark in zip(state.records, sure, strict=True)
+            Sentence(ids=ids, text=model.decode(ids), verified=mark) for ids, mark in records
         )
         tokens = {token for sentence in sentences for token in sentence.ids}
         note = ""

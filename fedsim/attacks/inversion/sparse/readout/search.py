@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -102,8 +103,13 @@ def start(problem: Problem, model: Model, known: Sequence[TokenIds]) -> ReadoutS
         fit=(fit := ClosedFormFit(cache, problem.bag, [], gradient, measure, unit_weight=0)),
     )
     _add_records(state, filter(set(tokens.tolist()).issuperset, known))
-    fit.unit_weight = max(float(fit.weights.median()), 0.0) if fit.edges else 0.0
-    return _pruned(state) if fit.unit_weight else state
+    if not fit.edges:
+        return state
+    # False records have weights near 0, and at such a weight any text would fit.
+    if (fit.weights / fit.errors).median() < presets.SIGNIFICANT_Z:
+        return replace(state, fit=ClosedFormFit(cache, problem.bag, [], gradient, measure, 0))
+    fit.unit_weight = float(fit.weights.median())
+    return _pruned(state)
 
 
 def one_pass(state: ReadoutState, deadline: Deadline) -> ReadoutState:
@@ -150,6 +156,21 @@ def finish(state: ReadoutState, deadline: Deadline) -> ReadoutState:
         fit.unit_weight = unit
         paths = choose_paths(fit)
     return _with_paths(state, drop_duplicate_paths(paths, fit.counts()))
+
+
+def clear_records(state: ReadoutState) -> list[TokenIds]:
+    """Return the records whose edges stand out from the noise."""
+    z_scores = state.fit.by_edge(state.fit.weights / state.fit.errors)
+    medians = (median(z_scores[edge] for edge in path) for path in state.paths)
+    return [ids for ids, z in zip(state.records, medians, strict=True) if z > presets.CLEAR_Z]
+
+
+def on_remainder(state: ReadoutState) -> ReadoutState:
+    """Return the first state of a new search, in what the records leave and at any weight."""
+    fit = state.fit
+    rest = state.gradient - fit.raw.rank_one().total(fit.weights)
+    empty = ClosedFormFit(fit.cache, state.problem.bag, [], rest, state.measure, unit_weight=0)
+    return replace(state.restarted(), gradient=rest, fit=empty, paths=())
 
 
 def _add_records(state: ReadoutState, records: Iterable[TokenIds]) -> None:
