@@ -12,7 +12,11 @@ from fedsim.attacks.inversion.sparse.pursuit import exact
 from fedsim.attacks.inversion.sparse.pursuit.beam import _Phrases
 from fedsim.attacks.inversion.sparse.pursuit.problem import Problem
 from fedsim.attacks.inversion.sparse.pursuit.reading import Reading
-from fedsim.attacks.inversion.sparse.pursuit.repair import better_beginnings, joined
+from fedsim.attacks.inversion.sparse.pursuit.repair import (
+    better_beginnings,
+    joined,
+    without_rereadings,
+)
 from fedsim.attacks.inversion.sparse.pursuit.selection import select_records
 from fedsim.attacks.inversion.sparse.pursuit.target import Target
 from fedsim.attacks.inversion.sparse.pursuit.whitening import HeadWhitening
@@ -79,6 +83,16 @@ def test_beam_recovers_from_a_stray_word(observe, texts):
     grower = replace(grower, unit_weight=grower.clear_weight([model.encode("The spare")]))
     (reading,) = grower.read([model.encode("The spare key to the old")], Deadline("", 600))
     assert "shed is under the old piano in the hall" in model.decode(reading.ids)
+
+
+def test_reading_goes_on_as_a_longer_one_that_it_runs_beside():
+    short, long = (*range(1, 30), 77, 78), (90, 91, *range(4, 60))
+    assert list(joined([short, long], [short, long])) == [tuple(range(1, 60))]
+
+
+def test_of_two_readings_of_one_record_the_longer_stays():
+    short, long, other = (*range(1, 30), 77), (90, *range(4, 60)), (*range(1, 9), *range(70, 90))
+    assert without_rereadings([short, other, long]) == [long, other]
 
 
 def test_beginning_is_joined_to_a_record_that_starts_wrongly():

@@ -11,6 +11,7 @@ from fedsim.attacks.inversion.sparse.passes import run_passes
 from fedsim.attacks.inversion.sparse.pursuit import exact, rough
 from fedsim.attacks.inversion.sparse.pursuit.fragments import likely_fragments
 from fedsim.attacks.inversion.sparse.pursuit.problem import Problem
+from fedsim.attacks.inversion.sparse.pursuit.repair import without_rereadings
 from fedsim.attacks.inversion.sparse.pursuit.state import PursuitState
 from fedsim.attacks.inversion.sparse.pursuit.target import Target
 from fedsim.attacks.toolkit.causes import distortions
@@ -51,15 +52,19 @@ class Pursuit(Attack):
             state = run(exact.one_pass, exact.start(problem, known))
         else:
             state = run(rough.one_pass, rough.start(problem))
-        records = state.best
-        least, sure = state.least, state.explained
-        fragments = likely_fragments(model, state.readings) if least > presets.MOSTLY_READ else None
+        records, least, sure, fragments = state.best, state.least, state.explained, None
+        if least > presets.MOSTLY_READ:
+            records, fragments = (
+                without_rereadings(records),
+                likely_fragments(model, state.readings),
+            )
         parts = (*records, *(fragment.ids for fragment in fragments or ()))
         notes = []
         if not sure:
             causes = " and ".join(distortions(observation))
             because = f", and {causes}" if causes else ""
-            notes.append(f"The sentences leave {least:.2%} of the update unexplained{because}.")
+            share = f"{least:.2%}" if problem.target.reproducible else "most"
+            notes.append(f"The sentences leave {share} of the update unexplained{because}.")
         if target.prompt:
             notes.append("Prompts have no terms under a loss on responses, and are left blank.")
         return Guess(

@@ -1,10 +1,12 @@
 """Edits of whole records, which the beam cannot make as it reads from left to right."""
 
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
+from itertools import product
 
 import torch
 
+from fedsim.attacks.inversion.sparse import presets
 from fedsim.attacks.inversion.sparse.pursuit.problem import Problem, Weighted
 from fedsim.attacks.toolkit.deadline import Deadline
 from fedsim.attacks.toolkit.prefix_tree import TokenIds
@@ -15,16 +17,37 @@ _END, _BEGINNING = 6, 16  # tokens. A reading finds its record within the second
 
 
 def joined(beginnings: Sequence[TokenIds], records: Sequence[TokenIds]) -> Iterator[TokenIds]:
-    """Yield beginnings followed by the rest of a record whose first tokens overlap their last.
+    """Yield beginnings that go on as a record does, from a place where the two agree.
 
     A reading stops where it meets a record that is subtracted, even if that one starts wrongly.
+    Or the two run side by side for a while, and the record goes further.
     """
-    for first in beginnings:
-        for second in records:
-            ours, theirs = first[-_END:], second[:_BEGINNING]
-            start, place, size = SequenceMatcher(None, ours, theirs).find_longest_match()
-            if size >= 2 and first[:2] != second[:2]:
-                yield first[: len(first) - len(ours) + start] + second[place:]
+    for first, second in product(beginnings, records):
+        if first[:2] == second[:2]:
+            continue
+        tail = first[-_END:]
+        start, place, size = SequenceMatcher(None, tail, second[:_BEGINNING]).find_longest_match()
+        if size >= 2:
+            yield first[: len(first) - len(tail) + start] + second[place:]
+        elif runs := _shared_runs(first, second):
+            start, place, _ = runs[-1]
+            if len(second) - place > len(first) - start + presets.PHRASE:
+                yield first[:start] + second[place:]
+
+
+def without_rereadings(records: Sequence[TokenIds]) -> list[TokenIds]:
+    """Drop each record that mostly repeats a longer one. Neither is quite right, so both fit."""
+    kept: list[TokenIds] = []
+    for ids in sorted(records, key=len, reverse=True):
+        shared = (sum(run.size for run in _shared_runs(ids, other)) for other in kept)
+        if max(shared, default=0) < len(ids) / 2:
+            kept.append(ids)
+    return kept
+
+
+def _shared_runs(first: TokenIds, second: TokenIds) -> list[Match]:
+    runs = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
+    return [run for run in runs if run.size >= presets.PHRASE]
 
 
 def better_beginnings(
