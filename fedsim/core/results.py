@@ -18,7 +18,7 @@ class Sentence(Frozen):
     Attributes:
         ids: Its tokens.
         text: Their text, without special tokens.
-        verified: Whether the update itself confirms it, from first token to last.
+        verified: Whether the update itself confirms each of its tokens, and that it ends there.
     """
 
     model_config = ConfigDict(extra="forbid")

@@ -12,8 +12,9 @@ import transformers
 import fedsim
 from fedsim import InputError
 from fedsim.attacks.inversion.auto import Sequences
+from fedsim.attacks.inversion.dager import encoder_search
 from fedsim.attacks.inversion.dager.attack import SpanCheck
-from fedsim.attacks.toolkit.layers import moved_along
+from fedsim.attacks.toolkit.layers import input_span, moved_along
 from fedsim.attacks.toolkit.prefix_cache import PrefixCache
 from fedsim.data.messages import generate_messages
 from fedsim.defenses.dp.clipping import clipped_gradient_sum
@@ -231,3 +232,12 @@ def test_what_does_not_fit_a_family_is_refused(folder):
         fedsim.load_model(folder("bert"))
     with pytest.raises(InputError, match=r"model\.lora\.targets"):
         fedsim.load_model(lora={"targets": ["q_proj"]})
+
+
+def test_encoders_record_is_not_verified_with_its_last_word_missing(folder, observe):
+    model = load("bert", folder)
+    ids = model.encode("the door is open and the code is in my door")
+    with torch.no_grad():
+        span = input_span(observe(model, [model.decode(ids)]), 1, "attention_in")
+        search = encoder_search._Search(model.adapter, span, tolerance=20)
+        assert (search.confirms(ids), search.confirms((*ids[:-2], ids[-1]))) == (True, False)

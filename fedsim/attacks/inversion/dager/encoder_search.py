@@ -77,7 +77,7 @@ def assemble_records(
                     nearest[end] = min(nearest.get(end, (distance, ids)), (distance, ids))
 
     complete = search.explained >= span.rank
-    records = [(ids, True) for ids in search.found]
+    records = [(ids, search.confirms(ids)) for ids in search.found]
     missing = span.rank - search.explained
     for _, ids in sorted(nearest.values()):
         if missing > len(ids) / 2:
@@ -116,6 +116,10 @@ class _Search:
     @property
     def explained(self) -> int:
         return sum(map(len, self.found))
+
+    def confirms(self, ids: tuple[int, ...]) -> bool:
+        """Whether every state lies in the span. With one token wrong or missing, most still do."""
+        return bool(self.span.distance(self._states(torch.tensor([ids]))).max() < self.tolerance)
 
     def descend(
         self, few: _Options, every: _Options | None, start: tuple[int, ...]
