@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from fedsim.core.client_log import REFUSED
 from fedsim.core.config.schema import PublicConfig
+from fedsim.core.excerpt import Excerpt
 from fedsim.core.frozen import Frozen
 from fedsim.core.ground_truth import ExampleRow
 from fedsim.core.io import append_lines, read_json, read_lines, write_text
@@ -246,6 +247,17 @@ class ServerFiles:
             from_strategy=dict(from_strategy or {}),
         )
         append_lines(folder / "uploads.jsonl", [entry.model_dump_json()])
+
+    def add_excerpt(self, server_round: int, excerpt: Excerpt) -> None:
+        """Store what can be drawn of an upload that is not kept."""
+        self._updates(server_round).mkdir(parents=True, exist_ok=True)
+        append_lines(self._updates(server_round) / "excerpts.jsonl", [excerpt.model_dump_json()])
+
+    def excerpt(self, server_round: int, target: Target) -> Excerpt | None:
+        """Return that, if there is one."""
+        path = self._updates(server_round) / "excerpts.jsonl"
+        stored = read_lines(path, Excerpt.model_validate_json)
+        return next((excerpt for excerpt in stored if excerpt.target == target), None)
 
     def discard(self, server_round: int) -> None:
         """Delete what an unfinished round left behind."""

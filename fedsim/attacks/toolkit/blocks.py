@@ -50,7 +50,7 @@ def run_blocks(
 
 
 def run_tree(
-    adapter: Decoder, tree: PrefixTree, padding: Mapping[int, int] = {}
+    adapter: Decoder, tree: PrefixTree, padding: Mapping[int, int] = {}, blocks: Iterable[int] = ()
 ) -> BlockActivations:
     """Run all prefixes of an unpruned tree at once, and return the last block's activations.
 
@@ -69,7 +69,7 @@ def run_tree(
         return attended.transpose(0, 1).flatten(1)
 
     tokens = torch.tensor([token for _, token in tree.edges.values()])
-    return run_blocks(adapter, adapter.embed(tokens, positions), positions, attention)
+    return run_blocks(adapter, adapter.embed(tokens, positions), positions, attention, blocks)
 
 
 def attend(

@@ -47,10 +47,12 @@ def _candidate_tokens(model: Model, span: InputSpan) -> tuple[Tensor, Tensor]:
     return shortlist, pair_distances(model, span, shortlist).amin(1)
 
 
-def pair_distances(model: Model, span: InputSpan, tokens: Tensor) -> Tensor:
-    """Return each token's distance at each position, shape (tokens, positions)."""
+def pair_distances(
+    model: Model, span: InputSpan, tokens: Tensor, *, positions: int | None = None
+) -> Tensor:
+    """Return each token's distance at each position, by default at as many as the span's rank."""
     outside, noise = (
-        pair_energies(model, directions.double(), tokens, positions=span.rank)
+        pair_energies(model, directions.double(), tokens, positions=positions or span.rank)
         for directions in (span.null, span.noise_basis)
     )
     return outside / noise

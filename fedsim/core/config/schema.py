@@ -325,7 +325,8 @@ class EavesdropConfig(Settings):
     """Clients to attack, from 0. Unset: all. A secure sum is always attacked."""
     keep: Literal["first", "all", "none"] = "first"
     """Attacked rounds whose updates are saved for `fedsim attack`: `first`, `all` or `none`. Each
-    takes one model's size for each upload, and one more."""
+    takes one model's size for each upload, and one more. With `first`, later rounds keep the few
+    kilobytes that the explorer draws."""
     cpu_seconds: PositiveFloat = CPU_SECONDS
     """The limit on one attempt's CPU time, for each thread. The attack then answers with what it
     has. Its own `seconds` can only shorten that."""

@@ -13,9 +13,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedsim.attacks.base import Hints, Observation
+from fedsim.attacks.inversion.dager.explain import excerpt_of
 from fedsim.attacks.runner import AttackLike, attempt, choose_attacks
 from fedsim.core.config.schema import CPU_SECONDS
 from fedsim.core.errors import InputError, RunError, describe
+from fedsim.core.excerpt import Excerpt
 from fedsim.core.results import Finding, Target
 from fedsim.core.update import Arrays, Upload
 from fedsim.federation.serde import arrays_in, from_record, same_arrays
@@ -172,19 +174,7 @@ class Eavesdropper(Strategy):
         if not self._attacks:
             return
         start = time.perf_counter()
-        self._model.set_weights(weights)
-        if weights is not self._memo_of:
-            self._memo, self._memo_of = {}, weights
-        update = {name: torch.tensor(array) for name, array in upload.update.items()}
-        observation = Observation(
-            self._model,
-            update,
-            upload.contributors,
-            self._hints,
-            self._candidates,
-            self._memo,
-            self.from_strategy,
-        )
+        observation = self._observation(upload, weights)
         for name, attack in self._attacks.items():
             with self._contained(upload.target, [name]):
                 finding = attempt(
@@ -199,6 +189,20 @@ class Eavesdropper(Strategy):
                 )
                 self._add(finding)
         self.seconds += time.perf_counter() - start
+
+    def _observation(self, upload: Upload, weights: Arrays) -> Observation:
+        self._model.set_weights(weights)
+        if weights is not self._memo_of:
+            self._memo, self._memo_of = {}, weights
+        return Observation(
+            self._model,
+            {name: torch.tensor(array) for name, array in upload.update.items()},
+            upload.contributors,
+            self._hints,
+            self._candidates,
+            self._memo,
+            self.from_strategy,
+        )
 
     def _add(self, finding: Finding) -> None:
         self.findings.append(finding)
@@ -237,6 +241,14 @@ class Eavesdropper(Strategy):
 
 class StrictEavesdropper(Eavesdropper):
     """For fedsim's own runs, whose purpose is the attack, so that its failure ends them."""
+
+    def excerpt(self, upload: Upload, weights: Arrays, findings: Iterable[Finding]) -> Excerpt:
+        """Return what can be drawn of an upload, around the most sentences found in it."""
+        start = time.perf_counter()
+        found = max(((f.guess and f.guess.sequences) or () for f in findings), key=len)
+        excerpt = excerpt_of(self._observation(upload, weights), upload.target, found)
+        self.seconds += time.perf_counter() - start
+        return excerpt
 
     @contextmanager
     def _contained(self, target: Target, attacks: Iterable[str] = ()) -> Iterator[None]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError
+from fedsim.core.excerpt import MOST_UPLOADS
 from fedsim.core.results import Finding
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Arrays, Layout, Upload
@@ -26,7 +27,7 @@ from fedsim.federation.aggregation.collector import (
 )
 from fedsim.federation.grid_decorator import GridDecorator
 from fedsim.federation.serde import from_record, same_arrays, to_record
-from fedsim.federation.server.eavesdropper import Eavesdropper
+from fedsim.federation.server.eavesdropper import StrictEavesdropper
 from fedsim.federation.server.fedavg import StreamingFedAvg, WeightedMean
 from fedsim.federation.server.influence import Influence
 from fedsim.federation.server.strategy_factory import works_on_sum
@@ -72,7 +73,7 @@ class Server:
     config: PublicConfig
     seed: int
     layout: Layout
-    eavesdropper: Eavesdropper
+    eavesdropper: StrictEavesdropper
     protocol: AggregationProtocol | None
     files: ServerFiles
     base: frozenset[str] = frozenset()
@@ -176,14 +177,7 @@ class Server:
                 case Upload() if self.eavesdropper.wants(item.target):
                     nodes = (sent[client].metadata.dst_node_id for client in item.contributors)
                     start = self.eavesdropper.weights_sent(nodes)
-                    if self._keeps(context.round):
-                        self.files.keep(
-                            context.round,
-                            self._without_base(start, weights),
-                            item,
-                            self.eavesdropper.from_strategy,
-                        )
-                    collected.findings += self.eavesdropper.overhear(item, start)
+                    collected.findings += self._overhear(context, item, start, weights)
                 case Contribution(client, update, weight):
                     trained = {k: w + update[k] if k in update else w for k, w in weights.items()}
                     if type(self.eavesdropper.strategy) is StreamingFedAvg:
@@ -198,6 +192,25 @@ class Server:
                 case RoundStats():
                     collected.stats = item
         return collected
+
+    def _overhear(
+        self, context: RoundContext, upload: Upload, start: Arrays, weights: Arrays
+    ) -> list[Finding]:
+        """Attack an upload that was trained from `start`. Store it, or else an excerpt of it."""
+        eavesdropper, number = self.eavesdropper, context.round
+        if kept := self._keeps(number):
+            sent = self._without_base(start, weights)
+            self.files.keep(number, sent, upload, eavesdropper.from_strategy)
+        findings = eavesdropper.overhear(upload, start)
+        drawn = ["sum", *sorted(member.client for member in context.cohort.values())[:MOST_UPLOADS]]
+        if (
+            findings
+            and not kept
+            and self.config.eavesdrop.keep == "first"
+            and upload.target in drawn
+        ):
+            self.files.add_excerpt(number, eavesdropper.excerpt(upload, start, findings))
+        return findings
 
     def _aggregate(self, server_round: int, collected: _Collected) -> Arrays:
         """Return the strategy's new weights, or nothing if the model stays as it is."""
