@@ -39,7 +39,7 @@ def claimed(path: Path, *, resume: bool, marker: str = "manifest.json") -> Itera
         require_unused(path)
         if resume:
             _log.warning("There is no run to resume in %s, so it starts afresh.", path)
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / _LOCK, timeout=0.5)  # `is_claimed` takes it for a moment
     try:
         make_private_folder(path)
         lock.acquire()
@@ -55,6 +55,15 @@ def claimed(path: Path, *, resume: bool, marker: str = "manifest.json") -> Itera
         yield
     finally:
         lock.release()
+
+
+def is_claimed(path: Path) -> bool:
+    """Whether a process is working in the folder. One that was killed cannot say so itself."""
+    try:
+        with FileLock(path / _LOCK, timeout=0):
+            return False
+    except OSError as error:  # anything else means that no run could write there either
+        return isinstance(error, Timeout)
 
 
 def _last_number(name: str) -> int:
