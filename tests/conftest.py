@@ -224,6 +224,22 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
+@pytest.fixture(scope="session")
+def barriers():
+    """Return axe-core's serious findings on a page, in the light and in the dark."""
+    from axe_playwright_python.sync_playwright import Axe
+
+    def barriers(page):
+        found = []
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
+            found += Axe().run(page).response["violations"]
+        serious = (each for each in found if each["impact"] in ("serious", "critical"))
+        return [(each["id"], each["nodes"][0]["html"]) for each in serious]
+
+    return barriers
+
+
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """Run a command in an empty folder, and return its status, output and errors."""

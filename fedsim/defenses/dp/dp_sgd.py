@@ -30,7 +30,7 @@ _NOISE_AT_ONCE = 1 << 18  # values; small enough to stay in the cache
 
 
 class DpSgd(NoiseSettings, LocalTrainer):
-    """Train with differential privacy for each record or person, over all of a client's rounds."""
+    """Clip each record's or person's gradient and add noise, for differential privacy."""
 
     display_name = "DP-SGD"
 

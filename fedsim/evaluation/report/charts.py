@@ -1,6 +1,7 @@
 """Leakage, utility and ε by round, as inline SVG."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -171,4 +172,10 @@ def as_svg(figure: Figure) -> str:
         buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
     )
     svg = buffer.getvalue()
-    return svg[svg.index("<svg") :]
+    svg = svg[svg.index("<svg") :]
+    # Black and white follow the page, which may be dark. Only styles are changed, and no text.
+    return re.sub(r'(?<=style=")[^"]*', lambda style: _on_page(style[0]), svg)
+
+
+def _on_page(style: str) -> str:
+    return style.replace("#000000", "currentColor").replace("#ffffff", "var(--page)")

@@ -10,9 +10,12 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedsim.core.catalog import defense_title
 from fedsim.core.escape import printable
+from fedsim.core.excerpt import SHADES
 from fedsim.core.io import write_page
+from fedsim.core.results import Finding
 from fedsim.evaluation.report import formats
 from fedsim.evaluation.report.adversaries import standings
+from fedsim.evaluation.report.card import Card
 from fedsim.evaluation.report.charts import charts
 from fedsim.evaluation.report.membership import why_unscored
 from fedsim.evaluation.report.privacy_charts import canary_charts, roc_charts
@@ -20,7 +23,6 @@ from fedsim.evaluation.report.result import Evidence
 from fedsim.evaluation.report.sentences import NOT_SHOWN, pairs, withheld
 from fedsim.evaluation.report.showcase import Showcase
 from fedsim.evaluation.report.summary import Summary
-from fedsim.evaluation.report.update_picture import SHADES
 from fedsim.evaluation.report.verdict import verdict_on
 from fedsim.evaluation.scoring.base import Metric
 from fedsim.evaluation.scoring.scorer import metric_for
@@ -33,9 +35,10 @@ _MOST_BATCHES = 60  # for each run; a long run would otherwise make a page too l
 class _Section:
     """One run's part of the page. Of the user's own records, it holds only what was read."""
 
-    def __init__(self, label: str, summary: Summary) -> None:
+    def __init__(self, label: str, summary: Summary, others: Iterable[Summary]) -> None:
         evidence = Evidence(summary)
         self.label, self.summary, self.verdict = label, summary, verdict_on(evidence)
+        self.card = Card.of(summary, self.verdict, others)
         self.membership, self.secrets = evidence.members, evidence.secrets
         findings = sorted(summary.sentence_findings, key=lambda f: (f.round, f.masked))
         self.batches = [(f, pairs(summary.run, f)) for f in findings[:_MOST_BATCHES]]
@@ -47,13 +50,21 @@ class _Section:
             rounds = summary.run.server.rounds()[: len(summary.rounds)]
             self.summary = replace(summary, rounds=rounds)
         self.showcase = Showcase.of(summary, self.batches)
+        self.read = [(f, rows) for f, rows in self.batches if _has_text(f)]
+        self.unread = [f for f, _ in self.batches if not _has_text(f)]
+
+
+def _has_text(finding: Finding) -> bool:
+    return bool(finding.guess and (finding.guess.sequences or finding.guess.fragments))
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
     """Write the report of one run, or a comparison of several."""
     summaries = _labelled([Summary.of(run) for run in runs])
     configs = [summary.config for summary in summaries.values()]
-    sections = [_Section(label, summary) for label, summary in summaries.items()]
+    sections = [
+        _Section(label, summary, summaries.values()) for label, summary in summaries.items()
+    ]
     unknown = [section.label for section in sections if section.verdict.result == "unknown"]
     page = render(
         TEMPLATES / "report.html.jinja",

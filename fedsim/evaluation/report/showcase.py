@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from fedsim.core.excerpt import UpdatePicture, draw_update
 from fedsim.core.results import Finding, Target
+from fedsim.evaluation.report import token_text
 from fedsim.evaluation.report.sentences import NOT_SHOWN, Pair, plain
 from fedsim.evaluation.report.summary import Summary
-from fedsim.evaluation.report.update_picture import UpdatePicture, draw_kept_update
+from fedsim.models.load import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,8 @@ class Showcase:
 
     pair: Pair
     target: Target
-    picture: UpdatePicture | None
+    picture: UpdatePicture | None = None
+    labels: dict[int, str] | None = None
 
     @classmethod
     def of(cls, summary: Summary, batches: Sequence[tuple[Finding, list[Pair]]]) -> Self | None:
@@ -27,9 +30,15 @@ class Showcase:
         finding, pair = max(
             rows, key=lambda row: (row[1].planted, row[1].exact, bool(row[1].guess))
         )
-        text = plain(pair.guess if pair.truth in ([], NOT_SHOWN) else pair.truth)
+        server, place = summary.run.server, (finding.round, finding.target)
+        if not server.has_upload(*place):
+            return cls(pair, finding.target)
         with summary.run.reading():
-            picture = draw_kept_update(
-                summary.run, finding.round, finding.target, rows=6, typical=2, text=text
-            )
-        return cls(pair, finding.target, picture)
+            tokenizer = load_tokenizer(server.architecture)
+            if (embedding := server.kept_embedding(*place, tokens=len(tokenizer))) is None:
+                return cls(pair, finding.target)
+        text = plain(pair.guess if pair.truth in ([], NOT_SHOWN) else pair.truth)
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        picture = draw_update(embedding[: len(tokenizer)], rows=5, typical=2, tokens=ids)
+        shown, letters = [row.token for row in picture.rows], token_text.pieces(tokenizer, ids)
+        return cls(pair, finding.target, picture, token_text.labels(tokenizer, shown, letters))

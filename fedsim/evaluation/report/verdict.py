@@ -55,11 +55,15 @@ class Verdict:
 
     Attributes:
         level: `leak` (whole records or secrets), `partial` (less), `bounded` or `unknown`.
+        protection: Those of the details that state an ε.
+        cost: Those that are about the model's quality, and the work that it took.
     """
 
     level: Literal["leak", "partial", "bounded", "unknown"]
     headline: str
     details: tuple[str, ...]
+    protection: tuple[str, ...] = ()
+    cost: tuple[str, ...] = ()
 
     @property
     def result(self) -> ResultKind:
@@ -77,25 +81,25 @@ def judge(summary: Summary) -> Verdict:
 def verdict_on(evidence: Evidence) -> Verdict:
     """Put the evidence into words. The first sentence is the headline."""
     summary, result = evidence.summary, kind_of(evidence.reason)
+    protection = tuple(map(claim_in_words, evidence.claims))
+    cost = (*_cost(summary), *_harm(summary), *_against_majority(summary), *worst_client(summary))
     details = [
         *(evidence.secrets.in_words() if evidence.secrets else ()),
         *(evidence.members.in_words() if evidence.members else ()),
         *(_malice(summary) or _masking(summary)),
-        *map(claim_in_words, evidence.claims),
+        *protection,
         *(summary.recorded.remarks if summary.recorded else ()),
         *_released(evidence),
         *_candidates(evidence),
         *poisoning(summary),
-        *_cost(summary),
-        *_harm(summary),
-        *_against_majority(summary),
-        *worst_client(summary),
+        *cost,
     ]
     if result != "leaked":
         headline, *rest = _no_leak(evidence, details)
-        return Verdict(result, headline, tuple(rest))
+        return Verdict(result, headline, tuple(rest), protection, cost)
     headline, *rest = _leak(evidence) + details
-    return Verdict("leak" if evidence.reason in _WHOLE else "partial", headline, tuple(rest))
+    level: Literal["leak", "partial"] = "leak" if evidence.reason in _WHOLE else "partial"
+    return Verdict(level, headline, tuple(rest), protection, cost)
 
 
 def _leak(evidence: Evidence) -> list[str]:

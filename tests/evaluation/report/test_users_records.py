@@ -59,7 +59,7 @@ def test_report_shows_what_was_read_or_planted_and_counts_the_rest(private_run):
     assert PLANTED in page
     assert "<mark>Patient number</mark>" in page
     assert f"0 of {records} exact" in page
-    assert f"Not read, and so not shown: {records - 2} records." in page
+    assert f"Not read: {records - 1} records." in page
     assert b"zygomycosis" not in outside_private(private_run.path)
 
 
@@ -83,7 +83,9 @@ def test_explorers_file_holds_no_more_than_the_report(private_run, command, tmp_
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert PLANTED in page
     assert "zygomycosis" not in page
-    assert set(re.findall(r'"used": ?\[(.)', page)) == {"]"}
+    frames = json.loads(re.search(r'application/json">(.*?)</script>', page, re.S)[1])
+    shown = ("".join(text for text, _ in t) for f in frames.values() for t in f.get("texts", ()))
+    assert set(shown) <= {PLANTED}
 
 
 def test_no_hash_or_size_of_private_data_lies_outside_private(private_run):

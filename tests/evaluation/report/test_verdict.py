@@ -72,7 +72,7 @@ def test_attack_that_runs_out_of_time_leaves_the_result_unknown(run_narrow, plug
     assert result == "unknown"
     assert "Endless ran out of time" in text
     assert "a larger cpu_seconds" in text
-    assert 'class="card unknown"' in run.report.read_text(encoding="utf-8")
+    assert 'class="card run unknown"' in run.report.read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
