@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -17,7 +18,7 @@ from fedsim.experiments.sweep.canvas import Canvas
 from fedsim.experiments.sweep.heat_map import heat_map, two_keys
 from fedsim.experiments.sweep.results import Estimate, Outcome, Point
 
-_GREY = "#57606a"
+_GREY = "#767f89"
 _WIDE = 8  # the ratio of the largest value to the least, from which an axis is logarithmic
 _UNKNOWN = "A question mark: no leak was found and no ε bounds one, which is not safe."
 _Series = list[tuple[float, Estimate]]
@@ -126,9 +127,9 @@ def _mark_unknown(axes: Axes, marks: list[tuple[float, float, Point]], canvas: C
     if unknown := [(x, y) for x, y, point in marks if point.result == "unknown"]:
         (x, y), size = zip(*unknown, strict=True), 11 * canvas.scale
         axes.plot(x, y, "o", ms=1.55 * size, color="white", mec=_GREY, alpha=0.8, zorder=4)
-        axes.plot(
-            x, y, "k", ls="", marker="$?$", ms=size, mew=0.3, zorder=5, label="Unknown, not safe"
-        )
+        with rc_context({"text.parse_math": True}):  # a marker's text is math, unlike users'
+            style: Any = {"marker": "$?$", "ms": size, "mew": 0.3, "zorder": 5}
+            axes.plot(x, y, "k", ls="", label="Unknown, not safe", **style)
 
 
 def _line(axes: Axes, series: _Series, style: dict[str, Any], *names: str) -> None:

@@ -77,7 +77,7 @@ def _draw(axes: Axes, texts: dict[_Place, str], harm: dict[_Place, float]) -> No
         x, y, shade = columns.index(at[1]), rows.index(at[0]), harm.get(at)
         color = "#f3f4f6" if shade is None else colormaps["Oranges"](0.1 + 0.9 * shade)
         axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=color, edgecolor="white"))
-        ink = "white" if (shade or 0) > 0.65 else "black"
+        ink = "0.99" if (shade or 0) > 0.65 else "0.01"  # a dark page swaps pure black and white
         axes.text(x, y, text, ha="center", va="center", color=ink, size="small")
     across = [fill(name, 8, break_long_words=False) for name in columns]
     axes.set_xticks(range(len(columns)), across, size="x-small")
