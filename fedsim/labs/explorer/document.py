@@ -3,29 +3,20 @@
 import base64
 import hashlib
 from collections.abc import Mapping
-from importlib.resources import files
+from pathlib import Path
 
-from jinja2 import Environment
-
+from fedsim.evaluation.report.page import render
 from fedsim.labs.explorer.source import Frame
 
-_SCRIPTS = ("dom.js", "pictures.js", "steps.js", "recorded.js", "main.js")
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = (
+    *("dom", "session", "text", "chart"),
+    *("round", "words", "sentences", "noise", "masks", "recap", "main"),
+)
 
 
 def document(frames: Mapping[str, Frame] | None = None) -> str:
     """Return the page. With `frames` it needs no server."""
-    script = "\n".join(map(_read, _SCRIPTS))
-    return (
-        Environment(autoescape=True)
-        .from_string(_read("explorer.html.jinja"))
-        .render(
-            frames=frames,
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            style=_read("explorer.css"),
-        )
-    )
-
-
-def _read(name: str) -> str:
-    return (files(__package__) / "page" / name).read_text(encoding="utf-8")
+    script = "\n".join((_PAGE / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return render(_PAGE / "explorer.html.jinja", frames=frames, script=script, script_hash=digest)

@@ -15,19 +15,17 @@ _THRESHOLD = 2
 
 @dataclass(frozen=True)
 class Stage:
-    """The server's total, decoded as if it had no masks, and the masks that it does have.
+    """The server's total, decoded as if it had no masks.
 
     Attributes:
-        added: The client whose upload has just come. None once the masks are taken off.
+        inside: The clients whose uploads it holds.
+        unmasked: Whether the masks that do not cancel have been taken off.
         total: The mean so far.
-        masks: Those still in it: `(a,)` is client a's own, and `(a, b)` that of a pair.
-        removed: Those that have just gone.
     """
 
-    added: int | None
+    inside: list[int]
+    unmasked: bool
     total: Arrays
-    masks: list[tuple[int, ...]]
-    removed: list[tuple[int, ...]]
 
 
 def masked_sum(updates: Mapping[int, Arrays], *, dropout: int | None) -> Iterator[Stage]:
@@ -38,19 +36,17 @@ def masked_sum(updates: Mapping[int, Arrays], *, dropout: int | None) -> Iterato
     roster = {client: party.advertise() for client, party in parties.items()}
     sealed = {client: party.share(roster) for client, party in parties.items()}
     survivors = [client for client in updates if client != dropout]
-    total, masks = np.zeros(len(flatten(updates[0])), np.uint32), set[tuple[int, ...]]()
+    total = np.zeros(len(flatten(updates[0])), np.uint32)
 
     def decoded() -> Arrays:
         return unflatten(encoding.decode(total, weight_fraction=share * len(survivors)), layout)
 
-    for client in survivors:
+    for count, client in enumerate(survivors, 1):
         upload = encoding.encode([flatten(updates[client])], weight_fraction=share)
         peers = [peer for peer in updates if peer != client]
         parties[client].mask(upload, {peer: sealed[peer][client] for peer in peers})
         total += upload
-        own = {(client,), *(tuple(sorted((client, peer))) for peer in peers)}
-        masks, cancelled = masks ^ own, masks & own
-        yield Stage(client, decoded(), sorted(masks), sorted(cancelled))
+        yield Stage(survivors[:count], False, decoded())
     remove_masks(
         total,
         sharers=roster,
@@ -59,4 +55,4 @@ def masked_sum(updates: Mapping[int, Arrays], *, dropout: int | None) -> Iterato
         threshold=_THRESHOLD,
         neighbors=dict.fromkeys(roster, roster),
     )
-    yield Stage(None, decoded(), [], sorted(masks))
+    yield Stage(survivors, True, decoded())

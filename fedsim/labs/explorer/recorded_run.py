@@ -1,29 +1,35 @@
 """The frames of a run folder, finished or still running. Its attacks are not run again."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from functools import cached_property
+from typing import Any
 
 import torch
 
 from fedsim.attacks.base import Hints, Observation
+from fedsim.attacks.inversion.dager.explain import excerpt_of
+from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.core.catalog import defense_trait
 from fedsim.core.escape import printable
-from fedsim.core.ground_truth import GroundTruth
-from fedsim.core.results import Finding, Target
+from fedsim.core.excerpt import MOST_UPLOADS, UpdatePicture, draw_update
+from fedsim.core.results import Finding, Sentence, Target
 from fedsim.evaluation.report import formats
-from fedsim.evaluation.report.sentences import pairs, side_by_side, withheld
-from fedsim.evaluation.report.summary import Summary
-from fedsim.evaluation.report.update_picture import draw_kept_update
-from fedsim.evaluation.report.verdict import judge
-from fedsim.evaluation.scoring.base import Metric
+from fedsim.evaluation.report.card import Card
+from fedsim.evaluation.report.result import Evidence
+from fedsim.evaluation.report.sentences import Pair, pairs, side_by_side, withheld
+from fedsim.evaluation.report.summary import Summary, headline_metrics
+from fedsim.evaluation.report.verdict import verdict_on
 from fedsim.experiments.replay import base_weights
-from fedsim.labs.explorer.reading import lay_open
+from fedsim.labs.explorer import frames
 from fedsim.labs.explorer.source import Frame, Progress, Source
-from fedsim.models.load import in_float32, restore_model
+from fedsim.models.load import in_float32, load_tokenizer, restore_model
 from fedsim.runs.folder import Run
+from fedsim.runs.paths import is_claimed
 
-_MOST_UPLOADS = 12  # of a round; a cohort of hundreds would not fit on the page
-_NOT_KEPT = "This upload is not stored. To keep every round's, run with --set eavesdrop.keep=all."
+_MASKED_SHOWN = 3
+_NOT_KEPT = "This upload is not stored. To keep every one, run with --set eavesdrop.keep=all."
+_FROZEN = "The embedding is not trained, so its rows say nothing. Other layers still can."
+_NOT_ATTACKED = "No attack looked for sentences here, so we do not know what could be read."
 
 
 class RecordedRun(Source):
@@ -45,6 +51,10 @@ class RecordedRun(Source):
             for target in self._targets(log.round):
                 yield from (f"update/{log.round}/{target}", f"reading/{log.round}/{target}")
 
+    def version(self) -> str:
+        scores = self._run.path / "scores.jsonl"
+        return f"{self._status()} {scores.stat().st_size if scores.exists() else 0}"
+
     def frame(self, key: str, progress: Progress) -> Frame:
         if key == "overview":
             return self._overview()
@@ -56,99 +66,143 @@ class RecordedRun(Source):
                 return self._masks(int(number))
             target: Target = "sum" if whose == ["sum"] else int(whose[0])
             if kind == "update":
-                return self._update(int(number), target, rows=20)
+                return self._update(int(number), target)
             return self._reading(int(number), target, progress)
 
+    def _status(self) -> str:
+        status = self._run.manifest.status
+        return "stopped" if status == "running" and not is_claimed(self._run.path) else status
+
     def _overview(self) -> Frame:
+        version, status = self.version(), self._status()  # first, so that no change is missed
         summary = self._summary = Summary.of(self._run)
-        verdict, metric = judge(summary), summary.utility_metric
-        rounds = [
-            {
-                "number": log.round,
-                "targets": self._targets(log.round),
-                "epsilon": formats.epsilon(
-                    summary.any_epsilon.get(log.round), simulated=summary.simulated
-                ),
-                "utility": formats.quality(summary.utility.get(log.round), summary),
-                "scores": [self._best_score(log.round, m) for m in summary.metrics],
-            }
-            for log in summary.rounds[1:]
-        ]
+        verdict = verdict_on(evidence := Evidence(summary))
+        claim, metric = evidence.claim, summary.utility_metric
+        leaks = ((m, summary.strongest(m)) for m in headline_metrics([summary]))
         return {
             "kind": "recorded",
-            "title": printable(f"{self._run.path.resolve().name}: {summary.title}"),
-            "status": summary.manifest.status,
+            "version": version,
+            "name": printable(self._run.path.resolve().name),
+            "defense": printable(summary.title),
+            "status": status,
             "error": printable(summary.manifest.error),
-            "rounds": rounds,
-            "metrics": [
-                {"label": m.label, "meaning": m.meaning} for m in (metric, *summary.metrics)
+            "rounds": [
+                {"number": log.round, "targets": self._targets(log.round)}
+                for log in summary.rounds[1:]
             ],
-            "verdict": [verdict.result, *map(printable, (verdict.headline, *verdict.details))],
+            "leaks": [
+                {"label": m.label, "rounds": {n: vars(score) for n, score in best[1].items()}}
+                for m, best in leaks
+                if best
+            ],
+            "quality": {"label": metric.label, "higher_is_better": metric.higher_is_better}
+            | {"rounds": summary.utility},
+            "claim": claim
+            and {"epsilon": claim.epsilon, "delta": claim.delta, "unit": claim.protection.unit}
+            | {"label": formats.epsilon(claim.epsilon)},
+            "result": verdict.result,
+            "headline": printable(verdict.headline),
+            "card": {k: [*map(printable, v)] for k, v in vars(Card.of(summary, verdict)).items()},
         }
-
-    def _best_score(self, number: int, metric: Metric) -> str:
-        best = self._summary.strongest(metric)
-        return formats.beside_baseline(best[1].get(number) if best else None)
 
     def _round(self, number: int) -> Frame:
         # The server's own log lacks the clients' errors, which may quote a record.
         log = (self._run.server.rounds() if self._withholds else self._summary.rounds)[number]
-        clients = [
-            {"client": client, "dropped": printable(log.dropped.get(client, ""))}
-            | {"texts": [printable(t.text) for _, t in self._truths(number, (client,))]}
-            for client in log.cohort[:_MOST_UPLOADS]
-        ]
-        facts = {"cohort": len(log.cohort), "bytes": log.received_bytes}
+        read = {target: self._pairs(number, target) for target in self._targets(number)}
+
+        def of(client: int) -> Frame:
+            target: Target = "sum" if self._secure else client
+            # A guess at a sum that matches no record is nobody's, and goes to the first client.
+            spare = target == client or (client,) == log.contributors[:1]
+            own = (
+                p for p in read.get(target, ()) if p.owner == client or (spare and p.owner is None)
+            )
+            return frames.compared(own) | {
+                "client": client,
+                "dropped": printable(log.dropped.get(client, "")),
+                "attacked": self._finding(number, target) is not None,
+            }
+
+        facts = {"cohort": len(log.cohort), "bytes": log.received_bytes, "secure": self._secure}
+        clients = list(map(of, log.cohort[:MOST_UPLOADS]))
         return facts | {"clients": clients, "aborted": printable(log.aborted)}
 
-    def _update(self, number: int, target: Target, *, rows: int) -> Frame:
-        picture = draw_kept_update(self._run, number, target, rows=rows, typical=rows // 5)
-        frozen = "The embedding is frozen, so its rows say nothing. Other layers still can."
-        owned = self._truths(number, self._contributors(number, target))
-        return {
-            "picture": asdict(picture) if picture else None,
-            "why_no_picture": frozen if self._run.server.has_upload(number, target) else _NOT_KEPT,
-            "used": sorted({token for _, truth in owned for token in truth.ids}),
-        }
+    def _update(self, number: int, target: Target, *, rows: int = 16) -> Frame:
+        server, picture = self._run.server, None
+        if kept := server.has_upload(number, target):
+            count = len(self._tokenizer)
+            if (embedding := server.kept_embedding(number, target, tokens=count)) is not None:
+                picture = draw_update(embedding[:count])
+        elif excerpt := server.excerpt(number, target):
+            kept, picture = True, excerpt.picture
+        truths = self._truths(number, target)
+        found = {sentence.ids for sentence in self._sentences(number, target)}
+        shown = [ids for ids in truths if ids in found or not self._withholds]
+        return (
+            frames.rows(self._tokenizer, picture and _longest(picture, rows), shown)
+            | frames.hits(picture, truths)
+            | {"why_not": _FROZEN if kept else _NOT_KEPT}
+        )
 
     def _reading(self, number: int, target: Target, progress: Progress) -> Frame:
-        finding = self._finding(number, target)
-        found = (finding.guess.sequences or ()) if finding and finding.guess else ()
-        opened: Frame = {"grid": None, "steps": [], "why_no_grid": _NOT_KEPT}
-        if self._run.server.has_upload(number, target):
+        server, found = self._run.server, self._sentences(number, target)
+        excerpt, kept = server.excerpt(number, target), server.has_upload(number, target)
+        if kept and found:
             progress("Loading the model, and testing tokens against the update")
-            opened = lay_open(self._observation(number, target), found)
-        return opened | self._beside_truth(number, target)
+            excerpt = excerpt_of(self._observation(number, target), target, found)
+        return (
+            frames.span_tests(self._tokenizer, excerpt.spans if excerpt else None)
+            | self._beside(number, target)
+            | {"why_not": "" if kept or excerpt else _NOT_KEPT}
+        )
 
     def _masks(self, number: int) -> Frame:
         if "sum" not in self._targets(number):
-            return {"stages": []}
-        targets: list[Target] = [*self._summary.rounds[number].contributors[:3], "sum"]
-        return {
-            "stages": [
-                {"target": t} | self._update(number, t, rows=10) | self._beside_truth(number, t)
-                for t in targets
-            ]
+            return {"stages": [], "secure": self._secure}
+        log, defenses = self._summary.rounds[number], self._summary.config.defenses
+        uploads: list[Target] = [*log.contributors[:_MASKED_SHOWN], "sum"]
+        stages = [
+            {"inside": self._contributors(number, t), "unmasked": t == "sum"}
+            | self._update(number, t, rows=5)
+            | self._beside(number, t)
+            for t in uploads
+        ]
+        pairwise = not any(n == "homomorphic" or o.get("sparse") for n, o in defenses.items())
+        return {"clients": log.cohort, "stages": stages, "pairwise": pairwise}
+
+    def _beside(self, number: int, target: Target) -> Frame:
+        finding = self._finding(number, target)
+        return frames.compared(self._pairs(number, target)) | {
+            "attacked": finding is not None,
+            "note": printable(finding.remark) if finding else _NOT_ATTACKED,
         }
 
-    def _beside_truth(self, number: int, target: Target) -> Frame:
+    def _pairs(self, number: int, target: Target) -> list[Pair]:
         if finding := self._finding(number, target):
-            rows, note = pairs(self._run, finding), f"{finding.attack}. {finding.remark}"
+            found = pairs(self._run, finding)
         else:
             owned = self._run.private.truths(number, self._contributors(number, target))
-            rows, note = side_by_side(owned, ()), "None read sentences here, so this is unknown."
-        rows = list(map(withheld, rows)) if self._withholds else rows
-        return {"pairs": [asdict(pair) for pair in rows], "note": printable(f"Attack: {note}")}
+            found = side_by_side(owned, ())
+        return list(map(withheld, found)) if self._withholds else found
 
-    def _truths(self, number: int, clients: tuple[int, ...]) -> list[tuple[int, GroundTruth]]:
-        return [] if self._withholds else self._run.private.truths(number, clients)
+    def _truths(self, number: int, target: Target) -> list[TokenIds]:
+        owned = self._run.private.truths(number, self._contributors(number, target))
+        return [truth.ids for _, truth in owned]
+
+    def _sentences(self, number: int, target: Target) -> tuple[Sentence, ...]:
+        finding = self._finding(number, target)
+        return (finding and finding.guess and finding.guess.sequences) or ()
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._run.server.architecture)
 
     def _targets(self, number: int) -> list[Target]:
         """Return the uploads that the server could read: the clients', or only their sum."""
         log = self._summary.rounds[number]
         if self._secure:
             return ["sum"] if log.contributors and not log.aborted else []
-        return list(log.contributors[:_MOST_UPLOADS])
+        return list(log.contributors[:MOST_UPLOADS])
 
     @property
     def _secure(self) -> bool:
@@ -177,3 +231,8 @@ class RecordedRun(Source):
         upload = next(upload for upload in server.kept_uploads(number) if upload.target == target)
         update = {name: torch.from_numpy(array) for name, array in upload.update.items()}
         return Observation(model, update, upload.contributors, Hints.from_config(config))
+
+
+def _longest(picture: UpdatePicture, count: int) -> UpdatePicture:
+    rows = [row for place, row in enumerate(picture.rows) if place < count or row.typical]
+    return picture.model_copy(update={"rows": rows})

@@ -69,7 +69,8 @@ def _app(worker: Worker, port: int, secret: str) -> Starlette:
             case "GET", "":
                 return HTMLResponse(page, headers=_HEADERS)
             case "GET", "progress":
-                return JSONResponse({"doing": worker.doing}, headers=_HEADERS)
+                news = {"doing": worker.doing, "version": worker.source.version()}
+                return JSONResponse(news, headers=_HEADERS)
             case "POST", "frame":
                 return await _frame(worker, request)
         return Response(status_code=404)

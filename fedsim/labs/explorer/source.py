@@ -22,6 +22,10 @@ class Source(ABC):
     def frame_keys(self) -> Iterator[str]:
         """Yield every key."""
 
+    def version(self) -> str:
+        """Return a text that changes whenever the overview does. It is asked for often."""
+        return ""
+
     def with_sentences(self, sentences: Typed) -> "Source":
         """Return the source for what the person has typed, if that matters to it."""
         return self

@@ -1,32 +1,34 @@
 """A round on `tiny` with sentences that a person typed, computed as each frame is asked for."""
 
+import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedsim.attacks.base import Hints, Observation
 from fedsim.attacks.inversion.auto import Sequences
+from fedsim.attacks.inversion.dager.explain import excerpt_of
 from fedsim.attacks.runner import attempt
 from fedsim.attacks.tokens.embedding_rows import EmbeddingTokens
+from fedsim.attacks.toolkit.prefix_tree import TokenIds
 from fedsim.core.config.schema import ClientsConfig
 from fedsim.core.errors import InputError
-from fedsim.core.escape import printable
+from fedsim.core.excerpt import draw_update
 from fedsim.core.ground_truth import GroundTruth
-from fedsim.core.privacy import DpEvent
+from fedsim.core.privacy import LARGEST_EPSILON, DpEvent
 from fedsim.core.results import NO_SIGNAL, Guess
 from fedsim.core.update import Arrays
 from fedsim.data.messages import generate_messages
 from fedsim.defenses.dp.accounting import calibrate_noise, guarantee
 from fedsim.defenses.dp.dp_sgd import DpSgd
-from fedsim.evaluation.report import formats
+from fedsim.evaluation.report import formats, token_text
 from fedsim.evaluation.report.sentences import side_by_side
-from fedsim.evaluation.report.update_picture import UpdatePicture, draw_update
-from fedsim.evaluation.scoring.similarity import token_metrics
+from fedsim.labs.explorer import frames
 from fedsim.labs.explorer.masks import masked_sum
-from fedsim.labs.explorer.reading import lay_open
 from fedsim.labs.explorer.source import Frame, Progress, Source, Typed
 from fedsim.models.load import clone, load_model
 from fedsim.models.model import Example, Model
@@ -39,14 +41,14 @@ EXAMPLES: Typed = (
     ("Leo will be fired on Monday.", "The spare key is under the piano."),
     ("Ada owes Ben 950 dollars.", "I was diagnosed with asthma in March."),
 )
-# All of a round's tokens then number fewer than `tiny` is wide, so that even the sum is read fast.
-MOST_SENTENCES, MOST_TOKENS = 3, 48
+# For each client. A round's tokens then number fewer than `tiny` is wide, and so are read fast.
+MOST_SENTENCES, MOST_TOKENS = 3, 150
 _RATE, _PRIVATE_RATE = 0.03, 0.2  # clipped gradients are shorter
 _DELTA = 1e-5
 # Close together where the sentences vanish. The last stops are set by their ε.
-_NOISE = (0.0002, 0.001, 0.003, 0.005, 0.006, 0.007, 0.008, 0.01, 0.014, 0.02, 0.05, 0.2)
+_NOISE = (0.0002, 0.001, 0.002, 0.003, 0.004, 0.006, 0.01, 0.02, 0.05, 0.2)
 _BUDGETS = (8, 1)
-_SEARCH_SECONDS = 6
+_SEARCH_SECONDS = 20
 _HELD_OUT = 24
 
 
@@ -67,6 +69,8 @@ class TypedRound(Source):
         self._batches = [_batch(self._model, *numbered) for numbered in enumerate(sentences)]
         self._frames: dict[str, Frame] = {}
         self._guesses: dict[int, Guess] = {}
+        # Every stop of the slider scales one draw, or a lucky one could bring a sentence back.
+        self._noise_seed = secrets.randbits(128)
 
     def with_sentences(self, sentences: Typed) -> "TypedRound":
         return self if sentences == self._sentences else TypedRound(sentences)
@@ -85,16 +89,17 @@ class TypedRound(Source):
         return self._frames[key]
 
     def _compute(self, key: list[str], progress: Progress) -> Frame:
+        tokenizer = self._model.tokenizer
         match key:
             case ["round", _]:
                 return self._round(progress)
             case ["update", _, client]:
-                picture = self._picture(self._updates[int(client)], rows=20, typical=4)
-                return {"picture": asdict(picture), "used": self._tokens(int(client))}
+                picture, records = draw_update(self._rows(int(client))), self._ids(int(client))
+                return frames.rows(tokenizer, picture, records) | frames.hits(picture, records)
             case ["reading", _, client]:
-                guess = self._guess(int(client), progress)
-                opened = lay_open(self._seen(self._updates[int(client)]), guess.sequences or ())
-                return opened | self._beside_truth(guess, [int(client)])
+                guess, seen = self._guess(int(client), progress), self._updates[int(client)]
+                tests = excerpt_of(self._seen(seen), int(client), guess.sequences or ()).spans
+                return frames.span_tests(tokenizer, tests) | self._beside(guess, [int(client)])
             case ["noise", level]:
                 return self._noise(_noise_levels()[int(level)][0], progress)
             case ["masks", _, who]:
@@ -106,6 +111,7 @@ class TypedRound(Source):
             "rounds": [{"number": 1, "targets": list(range(len(EXAMPLES)))}],
             "levels": [
                 {"noise": noise, "epsilon": epsilon, "label": formats.epsilon(epsilon)}
+                | {"bounds": epsilon <= LARGEST_EPSILON}
                 for noise, epsilon in _noise_levels()
             ],
             "delta": _DELTA,
@@ -115,48 +121,51 @@ class TypedRound(Source):
         progress("The clients train")
         layer = self._model.adapter.name(self._model.adapter.blocks[0]["attention_in"][0].weight)
         clients = [
-            {"client": client, "numbers": update[layer].ravel()[:8].tolist()}
-            | self._beside_truth(self._guess(client, progress), [client])
+            {"client": client, "numbers": update[layer].ravel()[:3].tolist()}
+            | self._beside(self._guess(client, progress), [client])
             for client, update in enumerate(self._updates)
         ]
         return {"weights": sum(map(np.size, self._updates[0].values())), "clients": clients}
 
     def _noise(self, multiplier: float, progress: Progress) -> Frame:
-        """Everyone trains with DP-SGD, and client 0 is attacked."""
+        """Everyone trains with DP-SGD. The first client with the person's own text is attacked."""
         progress("The clients clip their gradients, and add noise")
-        private = DpSgd(noise_multiplier=multiplier, delta=_DELTA)
+        private = DpSgd(noise_multiplier=multiplier, delta=_DELTA, noise="seeded")
         updates = [self._train(client, private) for client in range(len(EXAMPLES))]
         trained = clone(self._model)
         trained.set_weights(
             {k: w + np.mean([u[k] for u in updates], 0) for k, w in trained.weights().items()}
         )
-        progress("The server searches client 0's update")
-        guess, used = self._attack(updates[0], [0]), self._tokens(0)
-        tokens = EmbeddingTokens().run(self._seen(updates[0])).tokens or ()
-        blind = [token for other in _held_out()[: len(self._batches[0])] for token in other.ids]
-        return self._beside_truth(guess, [0]) | {
-            "picture": asdict(self._picture(updates[0], rows=7, typical=3, tokens=used)),
-            "tokens": [printable(self._model.decode([token])) for token in tokens[:60]],
-            "token_f1": [token_metrics(used, named)["token_f1"] for named in (tokens, blind)],
-            "perplexity": [
-                _perplexity(_tiny()),
-                measure_utility(trained, _held_out())["perplexity"],
-            ],
+        client = next((n for n, own in enumerate(self._sentences) if own != EXAMPLES[n]), 0)
+        progress(f"The server searches client {client}'s update")
+        seen, records = self._seen(updates[client], defenses={"dp_sgd": {}}), self._ids(client)
+        used = {token for ids in records for token in ids}
+        named = set(EmbeddingTokens().run(seen).tokens or ())
+        blind = {token for other in _held_out()[: len(records)] for token in other.ids}
+        tokenizer = self._model.tokenizer
+        letters = (piece for ids in records for piece in token_text.pieces(tokenizer, ids))
+        return self._beside(_attack(seen), [client]) | {
+            "client": client,
+            "labels": token_text.labels(tokenizer, used & named, letters),
+            "found": sorted(used & named),
+            "tokens": {"used": len(used), "wrong": len(named - used), "blind": len(used & blind)},
+            "perplexity": [_untrained(), measure_utility(trained, _held_out())["perplexity"]],
         }
 
     def _masks(self, dropout: int | None, progress: Progress) -> Frame:
         survivors = [client for client in range(len(EXAMPLES)) if client != dropout]
-        tokens = [token for client in survivors for token in self._batches[client][0].ids[:3]]
-        stages = []
+        records = [self._ids(client)[0] for client in survivors]
+        tokens, stages = [token for ids in records for token in ids[:2]], []
         for stage in masked_sum(dict(enumerate(self._updates)), dropout=dropout):
             progress("The server adds the masked uploads, and attacks each total")
-            picture = self._picture(stage.total, rows=9, typical=3, tokens=tokens)
+            total = stage.total[self._model.adapter.embedding]
+            picture = draw_update(total, rows=5, typical=2, tokens=tokens)
             stages.append(
-                {"added": stage.added, "masks": stage.masks, "removed": stage.removed}
-                | {"picture": asdict(picture)}
-                | self._beside_truth(self._attack(stage.total, survivors), survivors)
+                {"inside": stage.inside, "unmasked": stage.unmasked}
+                | frames.rows(self._model.tokenizer, picture, records)
+                | self._beside(_attack(self._seen(stage.total, survivors)), survivors)
             )
-        return {"dropout": dropout, "stages": stages}
+        return {"clients": list(range(len(EXAMPLES))), "stages": stages}
 
     @cached_property
     def _updates(self) -> list[Arrays]:
@@ -165,45 +174,43 @@ class TypedRound(Source):
     def _train(self, client: int, private: DpSgd | None = None) -> Arrays:
         model, batch = clone(self._model), self._batches[client]
         settings = ClientsConfig(batch_size=len(batch), lr=_PRIVATE_RATE if private else _RATE)
-        job = Job(model, batch, settings, rounds=1, seed=client, client=client)
+        job = Job(model, batch, settings, rounds=1, seed=self._noise_seed + client, client=client)
         (private.train if private else train_minibatches)(job)
         before = self._model.weights()
         return {name: after - before[name] for name, after in model.weights().items()}
 
-    def _seen(self, update: Arrays, clients: Sequence[int] = (0,)) -> Observation:
+    def _seen(self, update: Arrays, clients: Sequence[int] = (0,), **hints: Any) -> Observation:
         tensors = {name: torch.from_numpy(array) for name, array in update.items()}
-        hints = Hints(optimizer="sgd", local_steps=1, batch_size=MOST_SENTENCES)
-        return Observation(self._model, tensors, tuple(clients), hints)
-
-    def _attack(self, update: Arrays, clients: Sequence[int]) -> Guess:
-        attack, seen = Sequences(seconds=_SEARCH_SECONDS), self._seen(update, clients)
-        return attempt("sequences", attack, seen, server_round=1, target=0).guess or NO_SIGNAL
+        known = Hints(optimizer="sgd", local_steps=1, batch_size=MOST_SENTENCES, **hints)
+        return Observation(self._model, tensors, tuple(clients), known)
 
     def _guess(self, client: int, progress: Progress) -> Guess:
         if client not in self._guesses:
             progress(f"The server reads client {client}'s update")
-            guess = self._attack(self._updates[client], [client])
+            guess = _attack(self._seen(self._updates[client]))
             progress("Done")
             self._guesses[client] = guess
         return self._guesses[client]
 
-    def _beside_truth(self, guess: Guess, clients: Sequence[int]) -> Frame:
+    def _beside(self, guess: Guess, clients: Sequence[int]) -> Frame:
         owned = [
-            (client, GroundTruth(ids=example.ids, text=self._model.decode(example.ids)))
+            (client, GroundTruth(ids=ids, text=self._model.decode(ids)))
             for client in clients
-            for example in self._batches[client]
+            for ids in self._ids(client)
         ]
-        pairs = [asdict(pair) for pair in side_by_side(owned, guess.sequences or ())]
-        return {"pairs": pairs, "out_of_time": guess.status == "out_of_time"}
+        pairs = side_by_side(owned, guess.sequences or ())
+        return frames.compared(pairs) | {"out_of_time": guess.status == "out_of_time"}
 
-    def _tokens(self, client: int) -> list[int]:
-        return [token for example in self._batches[client] for token in example.ids]
+    def _ids(self, client: int) -> list[TokenIds]:
+        return [example.ids for example in self._batches[client]]
 
-    def _picture(
-        self, update: Arrays, *, rows: int, typical: int, tokens: Sequence[int] = ()
-    ) -> UpdatePicture:
-        embedding, tokenizer = update[self._model.adapter.embedding], self._model.tokenizer
-        return draw_update(embedding, tokenizer, rows=rows, typical=typical, tokens=tokens)
+    def _rows(self, client: int) -> NDArray[np.float32]:
+        return self._updates[client][self._model.adapter.embedding]
+
+
+def _attack(seen: Observation) -> Guess:
+    attack = Sequences(seconds=_SEARCH_SECONDS)
+    return attempt("sequences", attack, seen, server_round=1, target=0).guess or NO_SIGNAL
 
 
 def _batch(model: Model, client: int, sentences: Sequence[str]) -> list[Example]:
@@ -216,12 +223,13 @@ def _batch(model: Model, client: int, sentences: Sequence[str]) -> list[Example]
         )
     batch = [model.example(text.encode(errors="replace").decode()) for text in texts]
     for text, example in zip(texts, batch, strict=True):
-        if not 2 <= len(example.ids) <= MOST_TOKENS:
-            raise InputError(
-                f"Client {client}: “{text[:30]}{'…' * (len(text) > 30)}” has "
-                f"{formats.count(len(example.ids), 'token')}. Give it from 2 to {MOST_TOKENS}. "
-                "A common word is one token, and a rare one several."
-            )
+        if len(example.ids) < 2:
+            raise InputError(f"Client {client}: “{text}” has 1 token, and training needs two.")
+    if sum(len(example.ids) for example in batch) > MOST_TOKENS:
+        raise InputError(
+            f"Client {client} has too much text. Give it at most {MOST_TOKENS} tokens in all. A "
+            "common English word is one token, and a letter of another script two or three."
+        )
     return batch
 
 
@@ -236,8 +244,8 @@ def _held_out() -> list[Example]:
 
 
 @cache
-def _perplexity(model: Model) -> float:
-    return measure_utility(model, _held_out())["perplexity"]
+def _untrained() -> float:
+    return measure_utility(_tiny(), _held_out())["perplexity"]
 
 
 @cache

@@ -16,14 +16,17 @@ class Worker:
 
     Attributes:
         doing: What is being computed, in words.
+        source: That of the latest request.
     """
 
     def __init__(self, source: Source) -> None:
         self.doing = ""
-        self._source, self._lock, self._latest = source, threading.Lock(), object()
+        self.source, self._lock, self._latest = source, threading.Lock(), object()
 
     def frame(self, key: str, sentences: Typed | None) -> Frame:
         """Return a frame, or raise `Superseded` or `InputError`."""
+        if key == "overview":  # which is quick, and asked for while the person waits for another
+            return self.source.frame(key, lambda doing: None)
         request = self._latest = object()
 
         def progress(doing: str) -> None:
@@ -34,7 +37,7 @@ class Worker:
         with self._lock, stopping_when(lambda: self._latest is not request):
             progress("Starting")
             if sentences is not None:
-                self._source = self._source.with_sentences(sentences)
-            if key not in self._source.frame_keys():
+                self.source = self.source.with_sentences(sentences)
+            if key not in self.source.frame_keys():
                 raise InputError("There is no such view. Load the page again.")
-            return self._source.frame(key, progress)
+            return self.source.frame(key, progress)

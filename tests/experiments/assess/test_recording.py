@@ -48,7 +48,7 @@ def test_a_flower_app_that_sends_nameless_lists_gives_an_ordinary_run_folder(app
     assert sorted(again) == sorted(texts[4:8] + texts[12:16])
     explorer = RecordedRun(app_run)
     frames = {key: explorer.frame(key, lambda _: None) for key in explorer.frame_keys()}
-    assert frames["reading/1/0"]["grid"]
+    assert frames["reading/1/0"]["spans"]
     assert not (app_run.private.folder / "recording").exists()
 
 

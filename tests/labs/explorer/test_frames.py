@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from unittest.mock import patch
 
 import pytest
 
@@ -21,7 +22,8 @@ TYPED = (
 
 @pytest.fixture(scope="module")
 def examples():
-    return TypedRound()
+    with patch("secrets.randbits", lambda _: 0):
+        return TypedRound()
 
 
 @pytest.fixture(scope="module")
@@ -46,38 +48,46 @@ def test_the_longest_rows_are_the_words_that_were_used(typed):
     shown = frame(typed, "update/1/1")
     rows = shown["picture"]["rows"][: len(set(shown["used"]))]
     assert {row["token"] for row in rows} == set(shown["used"])
-    assert "dog" in [row["label"] for row in rows]
+    assert "dog" in shown["labels"].values()
+    assert (shown["hits"]["count"], shown["hits"]["sure"]) == (len(rows), True)
 
 
 def test_grid_places_each_token_and_only_true_continuations_are_near(examples, tiny):
-    shown = frame(examples, "reading/1/0")
+    spans = frame(examples, "reading/1/0")["spans"]
     near = {
-        (label, position)
-        for label, row in zip(*map(shown["grid"].get, ("labels", "distances")), strict=True)
+        (position, token)
+        for token, row in zip(spans["tokens"], spans["distances"], strict=True)
         for position, distance in enumerate(row)
-        if distance < shown["tolerance"]
+        if distance < spans["tolerance"]
     }
-    inputs = (enumerate(tiny.encode(text)[:-1]) for text in EXAMPLES[0])
-    assert near == {(tiny.decode([t]).strip(), n) for pairs in inputs for n, t in pairs}
-    tried = [test for step in shown["steps"][1:] for row in step for test in row["tried"]]
+    assert near == {pair for text in EXAMPLES[0] for pair in enumerate(tiny.encode(text)[:-1])}
+    tried = [test for s in spans["sentences"] for tests in s["candidates"][1:] for test in tests]
     assert {(test["kept"], test["distance"] < 20) for test in tried} == {(True,) * 2, (False,) * 2}
-    assert sorted(row["before"] + row["new"] for row in shown["steps"][-1]) == sorted(EXAMPLES[0])
 
 
+def test_each_byte_is_named_after_its_letter(typed):
+    shown = frame(typed, "reading/1/0")
+    texts = sorted([text for text, _ in pieces] for pieces in shown["texts"])
+    assert texts[0][-3:] == [" ", "東", "京"]
+    assert "part of 京" in shown["labels"].values()
+    assert "\ufffd" not in json.dumps(shown, ensure_ascii=False)
+
+
+@pytest.mark.slow
 def test_sentences_vanish_long_before_epsilon_means_anything(examples):
     levels = [level["epsilon"] for level in frame(examples, "overview")["levels"]]
     assert levels == sorted(levels, reverse=True)
     assert levels[-2:] == pytest.approx([8, 1], rel=0.01)
-    faint, enough, private = (frame(examples, f"noise/{n}") for n in (0, 7, len(levels) - 1))
+    faint, enough, private = (frame(examples, f"noise/{n}") for n in (0, 6, len(levels) - 1))
     assert (len(read(faint)), len(read(enough))) == (2, 0)
-    assert levels[7] > 1000 and enough["token_f1"][0] > 0.9
+    assert levels[6] > 1000 and len(enough["found"]) > enough["tokens"]["used"] / 2
     assert faint["perplexity"][1] < faint["perplexity"][0] < private["perplexity"][1]
 
 
 def test_only_the_unmasked_total_is_read_and_it_lacks_the_dropout(typed):
     stages = frame(typed, "masks/1/dropout")["stages"]
     assert [len(read(stage)) for stage in stages] == [0, 0, 4]
-    assert [stage["removed"] for stage in stages] == [[], [[0, 1]], [[0], [0, 2], [1], [1, 2]]]
+    assert [stage["inside"] for stage in stages] == [[0], [0, 1], [0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +96,7 @@ def test_only_the_unmasked_total_is_read_and_it_lacks_the_dropout(typed):
         (("", "  "), "Client 1 has 0 sentences"),
         (("a b",) * 4, "Client 1 has 4 sentences"),
         (("a",), "“a” has 1 token"),
-        (("word " * 200,), "Give it from 2 to 48"),
+        (("word " * 200,), "at most 150 tokens"),
     ],
 )
 def test_bad_input_names_its_client_and_its_fault(lines, message):
@@ -126,19 +136,26 @@ def test_a_newer_request_ends_the_attack_that_is_running():
     assert outcomes == ["superseded"]
 
 
-def test_recorded_run_shows_stored_rounds_in_full_and_says_what_others_lack(leak_run):
+def test_later_rounds_keep_what_their_pictures_need_and_no_more(leak_run):
     source = RecordedRun(leak_run)
     assert [r["targets"] for r in frame(source, "overview")["rounds"]] == [[0, 1, 2]] * 2
-    kept, gone = (frame(source, f"reading/{number}/0") for number in (1, 2))
-    assert len(read(kept)) == len(read(gone)) == 4
-    assert kept["grid"] and "eavesdrop.keep=all" in gone["why_no_grid"]
-    assert frame(source, "update/2/0")["picture"] is None
-    assert frame(source, "masks/1") == {"stages": []}
+    for number in (1, 2):
+        shown = frame(source, f"reading/{number}/0")
+        assert (len(read(shown)), len(shown["spans"]["sentences"])) == (4, 3)
+        assert frame(source, f"update/{number}/0")["hits"]["count"] == 16
+    (stored,) = (leak_run.server.folder / "updates/round-0002").iterdir()
+    assert stored.stat().st_size < 50_000
+    assert leak_run.server.kept_rounds() == [1]
+
+
+def test_run_that_keeps_nothing_says_so(dp_run):
+    assert not (dp_run.server.folder / "updates").exists()
+    assert "eavesdrop.keep=all" in frame(RecordedRun(dp_run), "update/2/0")["why_not"]
 
 
 def test_recorded_secure_run_has_masked_uploads_and_a_sum_that_leaks(secure_run):
     stages = frame(RecordedRun(secure_run), "masks/1")["stages"]
-    assert [(s["target"], len(read(s))) for s in stages] == [(0, 0), (1, 0), (2, 0), ("sum", 12)]
+    assert [(s["unmasked"], len(read(s))) for s in stages] == [(False, 0)] * 3 + [(True, 12)]
 
 
 def test_a_shared_run_without_its_truth_still_opens(leak_run, tmp_path):

@@ -1,7 +1,7 @@
 "use strict";
 // Building elements. Strings become text nodes, so nothing that a person types is read as markup.
 
-const SVG_TAGS = new Set(["svg", "g", "rect", "text", "line", "polyline", "circle"]);
+const SVG_TAGS = new Set(["svg", "g", "rect", "text", "line", "polyline", "polygon", "circle"]);
 
 function el(tag, attributes, ...children) {
   const node = SVG_TAGS.has(tag)
@@ -16,46 +16,57 @@ function el(tag, attributes, ...children) {
 }
 
 const present = (children) =>
-  children.flat(3).filter((child) => child != null && child !== false && child !== "");
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 const fill = (node, ...children) => node.replaceChildren(...present(children));
+const byId = (id) => document.getElementById(id);
+const div = (classes, ...children) => el("div", { class: classes }, ...children);
 const p = (...children) => el("p", null, ...children);
-const soft = (...children) => el("p", { class: "soft" }, ...children);
-const lesson = (...children) => el("p", { class: "lesson" }, ...children);
+const soft = (...children) => el("p", { class: "soft small" }, ...children);
 const term = (word) => el("i", null, word);
-const whole = (value) => Math.round(value).toLocaleString("en");
-const whose = (target) => (target === "sum" ? "The sum" : `Client ${target}`);
-const scrolling = (label, table) =>
-  el("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, table);
+const panel = (title, ...children) => el("section", { class: "panel" }, el("h3", null, title), ...children);
+const drawing = (width, height, label, ...children) =>
+  el("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label }, ...children);
+const words = (x, y, text, anchor = "middle", classes = null) =>
+  el("text", { x, y, "text-anchor": anchor, class: classes }, text);
+// A box for text of any length, which scrolls by itself so that the page need not.
+const bounded = (label, ...children) =>
+  el("div", { class: "bounded-box", tabindex: 0, role: "group", "aria-label": label }, ...children);
 
-// Buttons of which one is pressed.
-function choice(label, options, chosen, onChoose) {
-  const buttons = options.map(([value, text]) =>
-    el("button", { "aria-pressed": String(value === chosen), onclick: (event) => {
-      buttons.forEach((button) => button.setAttribute("aria-pressed", button === event.target));
-      onChoose(value);
-    } }, text));
-  return el("div", { class: "controls", role: "group", "aria-label": label }, buttons);
+const whole = (value) => Math.round(value).toLocaleString("en");
+const compact = (value, roundingMode = "halfExpand") => value.toLocaleString("en",
+  { notation: value < 1e15 ? "compact" : "scientific", maximumSignificantDigits: 2, roundingMode });
+const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const shortened = (text, most) => ([...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text);
+
+// A menu. `options` are pairs of a value and its text.
+function menu(id, label, options, chosen, onChoose) {
+  return el("select", { id, "aria-label": label, onchange: (event) => onChoose(event.target.value) },
+    options.map(([value, text]) => el("option", { value, selected: `${value}` === `${chosen}` }, text)));
 }
 
-// A slider over 0 to count - 1, with a button that plays it through.
-function player(label, count, show, { start, milliseconds }) {
+// A slider over 0 to `stops` - 1, with a button that plays it through. `show` returns its caption.
+function player(label, stops, show, { start, milliseconds }) {
   let timer;
-  const input = el("input", { type: "range", min: 0, max: count - 1, value: start,
-    oninput: () => { stop(); show(+input.value); } });
-  const button = el("button", { onclick: () => (timer ? stop() : play()) }, "Play");
-  const move = (index) => show(+(input.value = index));
+  const caption = el("output", { class: "caption" });
+  const input = el("input", { type: "range", id: "slider", "aria-label": label, min: 0, max: stops - 1,
+    oninput: () => { stop(); move(+input.value); } });
+  const button = el("button", { class: "play", onclick: () => (timer ? stop() : play()) }, "Play");
+  function move(index) {
+    input.value = index;
+    input.setAttribute("aria-valuetext", (caption.textContent = show(+input.value)));
+  }
   function stop() {
     timer = clearInterval(timer);
     button.textContent = "Play";
   }
   function play() {
-    if (+input.value === count - 1) move(0);
+    if (+input.value === stops - 1) move(0);
     button.textContent = "Pause";
     timer = setInterval(() => {
       if (input.isConnected) move(+input.value + 1);
-      if (!input.isConnected || +input.value === count - 1) stop();
+      if (!input.isConnected || +input.value === stops - 1) stop();
     }, milliseconds);
   }
-  show(start);
-  return el("div", { class: "controls" }, button, el("label", { class: "slider" }, label, input));
+  move(start);
+  return div("controls", button, input, caption);
 }

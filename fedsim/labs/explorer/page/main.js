@@ -1,96 +1,80 @@
-// Getting frames, and moving between the steps.
+// Moving between the steps, and following a run that is still going on.
 
-const OFFLINE = JSON.parse(document.getElementById("frames").textContent);
 const STEPS = [
-  { name: "One round", title: "Only numbers come back", typed: roundStep, recorded: recordedRoundStep },
-  { name: "The update", title: "The update names the words", typed: updateStep, recorded: updateStep },
-  { name: "The sentences", title: "The sentences grow back", typed: readingStep, recorded: readingStep },
-  { name: "Noise", title: "Noise, and what it promises", typed: noiseStep, recorded: recordedNoiseStep },
-  { name: "Masks", title: "Masks cancel, and the sum remains", typed: masksStep, recorded: recordedMasksStep },
+  { id: "round", name: "One round", draw: roundStep },
+  { id: "words", name: "The words", draw: wordsStep },
+  { id: "sentences", name: "The sentences", draw: sentencesStep },
+  { id: "noise", name: "Noise", draw: noiseStep, wholeRun: true },
+  { id: "masks", name: "Masks", draw: masksStep },
+  { id: "recap", name: "Recap", draw: recapStep, wholeRun: true },
 ];
-const state = { overview: null, sentences: null, step: 0, round: 1, target: 0, level: 0, dropout: false };
-const [view, statusLine, errorLine] = ["view", "status", "error"].map((id) => document.getElementById(id));
-const received = new Map();
-let newest = null; // the request whose answer is wanted
+const ENDINGS = {
+  running: "still running",
+  stopped: "stopped before its end. To go on, use --resume",
+  completed: "finished",
+  failed: "failed",
+};
 
-const requestFor = (key) => JSON.stringify({ key, sentences: state.sentences?.map((lines) => lines.map((line) => line.toWellFormed())) });
-const cached = (key) => (OFFLINE ? OFFLINE[key] : received.get(requestFor(key)));
-const currentRound = () => state.overview.rounds.find(({ number }) => number === state.round);
+// Steps share their settings, so a link is completed when it is followed.
+const link = (step, attributes, ...text) => el("a", { ...attributes, href: `#${step.id}`,
+  onclick: ({ currentTarget }) => { currentTarget.href = `#${step.id}?${settings()}`.replace(/\?$/, ""); } }, text);
 
-async function fetchFrame(key) {
-  const body = requestFor(key);
-  const reply = await fetch("frame", { method: "POST", body }).catch(() => {
-    throw new Error("fedsim explore has stopped. Start it again, and open the address that it prints.");
-  });
-  const answer = await reply.json().catch(() => ({ error: "That failed. The terminal says why." }));
-  if (!reply.ok) throw new Error(answer.error);
-  received.set(body, answer);
-  return answer;
+function drawStep() {
+  const place = Math.max(0, STEPS.findIndex(({ id }) => id === stepId()));
+  if (stepId() !== STEPS[place].id) history.replaceState(null, "", `#${STEPS[place].id}`);
+  const focused = document.activeElement.id;
+  setWanted(null);
+  session.onOverview = null;
+  for (const id of ["tools", "figure", "lesson"]) fill(byId(id));
+  fill(byId("steps"), STEPS.map((step, n) =>
+    link(step, { id: `step-${step.id}`, "aria-current": n === place && "step" }, el("b", null, n + 1), ` ${step.name}`)));
+  fill(byId("turn"), place > 0 && link(STEPS[place - 1], { id: "back" }, "← Back"), STEPS[place + 1] && link(STEPS[place + 1], { id: "next" }, "Next →"));
+  document.title = `${STEPS[place].name}: what does an update give away?`;
+  if (!session.overview.rounds.length) {
+    session.onOverview = drawStep;
+    return say({ title: "No round has finished yet" });
+  }
+  if (isRecorded() && !STEPS[place].wholeRun) {
+    byId("tools").append(menu("round-menu", "Round", [], null, (number) => { remember("round", number); drawStep(); }));
+    describeRun();
+  }
+  STEPS[place].draw();
+  if (["back", "next"].includes(focused)) scrollTo(0, 0);
+  byId(["back", "next"].includes(focused) ? "title" : focused)?.focus();
 }
 
-function setBusy(request) {
-  newest = request;
-  view.setAttribute("aria-busy", request !== null);
-  statusLine.textContent = request ? "Working…" : "";
+// Changes only what a new round changes, so that the slider, the scroll and the focus stay.
+function describeRun() {
+  const { name, defense, status, error, rounds } = session.overview;
+  byId("run").textContent = `${name}: ${defense}, ${ENDINGS[status]}. ${shortened(error, 160)}`;
+  const choices = byId("round-menu");
+  choices?.append(...rounds.slice(choices.length).map(({ number }) =>
+    el("option", { value: number, selected: number === currentRound().number }, `Round ${number}`)));
 }
 
-// Fills `result` with `drawFrame(frame)`, unless something newer is asked for first. Says if it did.
-async function load(key, result, drawFrame) {
-  const request = {};
-  setBusy(request);
-  errorLine.textContent = "";
-  const watch = setInterval(async () => {
-    const { doing } = await fetch("progress").then((reply) => reply.json(), () => ({}));
-    if (newest === request && doing) statusLine.textContent = `${doing}…`;
-  }, 400);
+async function watch() {
   try {
-    const frame = await (cached(key) ?? fetchFrame(key));
-    if (newest === request) fill(result, drawFrame(frame));
-    return newest === request;
-  } catch (error) {
-    if (newest !== request) return false;
-    errorLine.textContent = error.message;
-    fill(result);
-    return false;
-  } finally {
-    clearInterval(watch);
-    if (newest === request) setBusy(null);
-  }
-}
-
-// `focus` is the id of the element that the keyboard should be on afterwards.
-function draw(focus) {
-  const { kind, rounds } = state.overview;
-  const step = STEPS[state.step];
-  const go = (index, id) => () => { state.step = index; draw(id); };
-  setBusy(null);
-  errorLine.textContent = "";
-  fill(document.getElementById("steps"), STEPS.map(({ name }, index) => el("button",
-    { id: `step-${index}`, "aria-current": index === state.step && "step", onclick: go(index, `step-${index}`) },
-    `${index + 1}. ${name}`)));
-  fill(view, kind === "recorded" && runControls(), el("h2", { id: "title", tabindex: -1 }, step.title),
-    rounds.length ? step[kind]() : p("No round has finished yet."));
-  const turn = (index, text) => (STEPS[index] ? el("button", { onclick: go(index, "title") }, text) : el("span"));
-  fill(document.getElementById("turn"), turn(state.step - 1, "← Back"), turn(state.step + 1, "Next →"));
-  document.getElementById(focus)?.focus();
-}
-
-// Asks only while idle, since any request supersedes the one before.
-async function followRun() {
-  if (!newest) {
-    const [before, overview] = [state.overview, await fetchFrame("overview").catch(() => state.overview)];
-    state.overview = overview;
-    if (overview.rounds.length !== before.rounds.length || overview.status !== before.status) {
-      draw(document.activeElement.id);
+    if (session.wanted || isRecorded()) {
+      const { doing, version } = await (await fetch("progress")).json();
+      if (session.wanted && doing) byId("status").textContent = `${doing}…`;
+      if (isRecorded() && version !== session.overview.version) {
+        session.overview = await request(requestFor("overview"));
+        describeRun();
+        session.onOverview?.();
+      }
     }
+  } catch {
+    if (isRecorded()) byId("run").textContent = "The run cannot be reached now, so this may be out of date.";
+    session.overview.version = null;
   }
-  if (state.overview.status === "running") setTimeout(followRun, 2000);
+  setTimeout(watch, session.wanted ? 300 : 1000);
 }
 
-load("overview", view, (overview) => {
-  Object.assign(state, { overview, sentences: structuredClone(overview.sentences) });
-}).then((arrived) => {
-  if (!arrived) return;
-  draw();
-  if (state.overview.status === "running" && !OFFLINE) setTimeout(followRun, 2000);
+load("overview", (overview) => {
+  session.overview = overview;
+  if (isRecorded()) describeRun();
+  else session.typed = (!OFFLINE && JSON.parse(sessionStorage.getItem(location.pathname))) || structuredClone(overview.sentences);
+  addEventListener("hashchange", drawStep);
+  drawStep();
+  if (!OFFLINE) watch();
 });
