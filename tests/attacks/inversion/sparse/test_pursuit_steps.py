@@ -95,6 +95,11 @@ def test_of_two_readings_of_one_record_the_longer_stays():
     assert without_rereadings([short, other, long]) == [long, other]
 
 
+def test_records_that_share_a_long_prompt_all_stay():
+    records = [(*range(40), *range(start, start + 9)) for start in (100, 200, 300)]
+    assert without_rereadings(records) == records
+
+
 def test_beginning_is_joined_to_a_record_that_starts_wrongly():
     beginning, late, other = (1, 2, 3, 4, 5, 90), (70, 71, 4, 5, 6, 7), (8, 9, 10)
     assert list(joined([beginning], [late, other])) == [(1, 2, 3, 4, 5, 6, 7)]

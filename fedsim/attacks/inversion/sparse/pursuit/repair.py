@@ -36,10 +36,14 @@ def joined(beginnings: Sequence[TokenIds], records: Sequence[TokenIds]) -> Itera
 
 
 def without_rereadings(records: Sequence[TokenIds]) -> list[TokenIds]:
-    """Drop each record that mostly repeats a longer one. Neither is quite right, so both fit."""
+    """Drop each record that mostly repeats a longer one. Neither is quite right, so both fit.
+
+    A common start does not count, as a template or a system prompt gives one to all records.
+    """
     kept: list[TokenIds] = []
     for ids in sorted(records, key=len, reverse=True):
-        shared = (sum(run.size for run in _shared_runs(ids, other)) for other in kept)
+        runs = (_shared_runs(ids, other) for other in kept)
+        shared = (sum(run.size for run in each if run.a or run.b) for each in runs)
         if max(shared, default=0) < len(ids) / 2:
             kept.append(ids)
     return kept
