@@ -108,8 +108,9 @@ class DpSgd(NoiseSettings, LocalTrainer):
                 for part in total.view(-1).split(_NOISE_AT_ONCE):
                     noise = torch.from_numpy(draws.normal(len(part))).to(part.device)
                     part.add_(noise, alpha=charge.noise_multiplier * self.clip)
-                # By the expected size, since the real one is private.
-                parameter.grad = total.div_(charge.sample_rate * records).to(parameter.dtype)
+                    # By the expected size, since the real one is private.
+                    part.div_(charge.sample_rate * records)
+                parameter.grad = total.to(parameter.dtype)
             optimizer.step()
             optimizer.zero_grad()
             used.update(*batch)

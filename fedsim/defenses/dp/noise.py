@@ -6,6 +6,7 @@ point, where theirs is exact.
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedsim.core.seeds import new_secret
 from fedsim.defenses.secagg.primitives import Keystream
 
 _CHUNK = 1 << 18
-_NORMALS_AT_ONCE = 1 << 13  # few enough that their arrays stay in the cache
+_NORMALS_AT_ONCE = 1 << 14  # few enough that their arrays stay in the cache
 
 
 class Randomness(Protocol):
@@ -63,18 +64,33 @@ class Cryptographic:
         One draw reaches only some floats, which can give it away, and ends at 6.8 deviations.
         Opacus's secure mode adds four for the first reason, and that also lengthens the tails.
         """
+        import torch  # only now, as a key exchange needs none
+
         values = np.empty(count + count % 2, np.float32)
-        for start in range(0, count, _NORMALS_AT_ONCE):
-            part = values[start : start + _NORMALS_AT_ONCE].reshape(2, -1)
-            words = self._stream.words(4 * part.size).reshape(2, 4, -1)
-            uniform, turn = (words.astype(np.float32) + 0.5) * 2.0**-32
-            half_radius, angle = np.sqrt(-0.5 * np.log(uniform)), 2 * math.pi * turn
-            part[0] = (half_radius * np.cos(angle)).sum(0)
-            part[1] = (half_radius * np.sin(angle)).sum(0)
+        parts = [values[at : at + _NORMALS_AT_ONCE] for at in range(0, count, _NORMALS_AT_ONCE)]
+        keys = [self._stream.words(8).tobytes() for _ in parts]
+        # On as many threads as the training, or on many cores the noise would take most of a step.
+        if (threads := min(torch.get_num_threads(), len(parts))) > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(_fill_with_normals, parts, keys))
+        else:
+            list(map(_fill_with_normals, parts, keys))
         return values[:count]
 
     def key(self) -> int:
         return int.from_bytes(self._stream.words(8).tobytes())
+
+
+def _fill_with_normals(values: NDArray[np.float32], key: bytes) -> None:
+    draws = Keystream(key).words(4 * len(values)).astype(np.float32).reshape(2, 4, -1)
+    draws += 0.5
+    uniform, angle = draws
+    uniform *= 2.0**-32
+    angle *= 2 * math.pi * 2.0**-32
+    half_radius = np.sqrt(np.multiply(np.log(uniform, uniform), -0.5, uniform), uniform)
+    first, second = values.reshape(2, -1)
+    np.einsum("dn,dn->n", half_radius, np.cos(angle), out=first)
+    np.einsum("dn,dn->n", half_radius, np.sin(angle, angle), out=second)
 
 
 def discrete_gaussian(draws: Randomness, sigma: float, count: int) -> NDArray[np.float64]:

@@ -159,7 +159,7 @@ def test_cryptographic_normals_are_independent_and_have_full_tails():
     values = Cryptographic().normal(2_000_001)
     assert (values.shape, values.dtype) == ((2_000_001,), np.float32)
     assert np.mean(np.abs(values) > 3) == pytest.approx(0.0027, rel=0.1)
-    cosines, sines = values[: 200 << 13].reshape(200, 2, -1).swapaxes(0, 1).reshape(2, -1)
+    cosines, sines = values[: 100 << 14].reshape(100, 2, -1).swapaxes(0, 1).reshape(2, -1)
     for power in (1, 2):  # the two halves of a Box-Muller pair share their radius
         assert abs(np.corrcoef(cosines**power, sines**power)[0, 1]) < 0.01
 
@@ -193,3 +193,11 @@ def test_dropout_is_as_secret_as_the_noise(noise, keys, narrow, texts, monkeypat
         job = Job(model, examples(narrow, texts), ClientsConfig(), rounds=1, seed=0)
         DpSgd(noise_multiplier=1, noise=noise).train(job)
     assert len(seen) == keys
+
+
+def test_threads_do_not_repeat_or_change_the_secret_noise(monkeypatch):
+    monkeypatch.setattr("fedsim.defenses.dp.noise.new_secret", lambda: bytes(32))
+    alone = Cryptographic().normal(1 << 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert np.array_equal(Cryptographic().normal(1 << 16), alone)
+    assert np.abs(np.corrcoef(alone.reshape(4, -1)) - np.eye(4)).max() < 0.05
