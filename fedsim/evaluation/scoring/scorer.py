@@ -1,7 +1,9 @@
 """Joining the server's guesses with the clients' logs, round by round, after the fact."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from fedsim.core.client_log import LogEntry
 from fedsim.core.results import Finding
 from fedsim.evaluation.scoring.base import FinishedRound, Metric, Role, Scorer
 from fedsim.evaluation.scoring.canaries import CanaryScorer
@@ -43,7 +45,8 @@ class RunScorer:
     def __init__(self, run: Run, measures: Mapping[str, Measure] | None = None) -> None:
         run.drop_torn_score()
         self.stored = max((score.round for score in run.scores), default=-1)
-        self._run, self._clients = run, range(run.server.config().clients.count)
+        self._run, self._entries = run, dict[int, LogEntry]()
+        self._late: set[int] = set()  # who missed a round, and may yet log it
         data = run.private.data()
         self._scorers = [scorer(run.private, data) for scorer in SCORERS]
         if measures:
@@ -53,7 +56,10 @@ class RunScorer:
     def score(self, log: RoundLog) -> None:
         """Score a round, and store the scores unless an earlier try of the run has."""
         run = self._run
-        finished = read_round(run, log, run.server.findings(log.round), self._clients)
+        self._late.update(log.dropped)
+        changed = read_round(run, log, run.server.findings(log.round), {*log.cohort, *self._late})
+        self._entries = dict(sorted({**self._entries, **changed.entries}.items()))
+        finished = replace(changed, entries=self._entries)
         scores = [score for scorer in self._scorers for score in scorer.score(finished)]
         if log.round > self.stored:
             run.add_scores(scores)
