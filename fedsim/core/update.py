@@ -52,6 +52,11 @@ def unflatten(vector: NDArray[np.float32], layout: Layout) -> Arrays:
     return {name: part.reshape(layout[name]) for name, part in zip(names, parts, strict=True)}
 
 
+def all_finite(arrays: Arrays) -> bool:
+    """Whether they hold no NaN and no infinity."""
+    return all(np.isfinite(array).all() for array in arrays.values())
+
+
 def fingerprint(arrays: Arrays) -> str:
     """Return the SHA-256 of the arrays' names and values."""
     digest = hashlib.sha256()
@@ -75,6 +80,6 @@ def read_arrays(path: Path) -> Arrays:
         raise damaged(path, "is missing") from None
     except (SafetensorError, TypeError) as error:  # numpy lacks some of the format's types
         raise damaged(path, "is damaged or cut short") from error
-    if not all(np.isfinite(array).all() for array in arrays.values()):
+    if not all_finite(arrays):
         raise damaged(path, "holds NaN or infinity")
     return arrays

@@ -1,5 +1,6 @@
 """A network with its tokenizer, its loss and its adapter."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -49,6 +51,12 @@ class Example:
         if self.person is not None:
             return self.ids, self.label, self.loss_from, self.person
         return (self.ids, self.label, self.loss_from) if self.loss_from else (self.ids, self.label)
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    """Return a tensor on an array's memory, which may be read-only. It must not be written to."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.as_tensor(array)
 
 
 def by_person(examples: Iterable[Example]) -> list[list[int]]:
@@ -183,7 +191,7 @@ class Model:
         if "_backbone" in vars(self) and weights.keys() - set(self.own):
             del self._backbone
         for name, array in weights.items():
-            self.parameter(name).copy_(torch.tensor(array))
+            self.parameter(name).copy_(as_tensor(array))
 
     def trainable(self, frozen: Iterable[str] = ()) -> dict[str, nn.Parameter]:
         """Return the parameters that none of the `clients.frozen` entries names.

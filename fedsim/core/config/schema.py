@@ -330,6 +330,9 @@ class EavesdropConfig(Settings):
     cpu_seconds: PositiveFloat = CPU_SECONDS
     """The limit on one attempt's CPU time, for each thread. The attack then answers with what it
     has. Its own `seconds` can only shorten that."""
+    jobs: PositiveInt = 1
+    """Uploads to attack at once, each in a process with one thread. It needs Linux and the CPU, and
+    an attack then keeps nothing from one upload to the next."""
 
 
 class Dropout(Settings):

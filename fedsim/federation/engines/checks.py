@@ -1,17 +1,23 @@
 """Whether a config's engine can run here."""
 
+import sys
 from importlib.util import find_spec
 
 from fedsim.core.config.schema import Config, FaultsConfig
 from fedsim.core.errors import InputError
 from fedsim.federation.engines.compose.containers import client_count
 from fedsim.federation.engines.flower.processes import listen
+from fedsim.models.load import pick_device
 
 
 def check_engine(config: Config) -> None:
     """Raise `InputError` if it cannot."""
     if config.engine == "ray" and find_spec("ray") is None:
         raise InputError("engine: ray is not installed. Install fedsim with its [ray] extra.")
+    if config.eavesdrop.jobs > 1 and (
+        sys.platform != "linux" or pick_device(config.device).type != "cpu"
+    ):
+        raise InputError("eavesdrop.jobs: needs Linux, and device: cpu. Remove it.")
     if config.engine == "compose":
         _check_containers(config.clients.count)
     if config.engine == "remote":

@@ -4,31 +4,38 @@ McMahan, Moore, Ramage, Hampson and Agüera y Arcas, "Communication-Efficient Le
 Networks from Decentralized Data", AISTATS 2017, https://arxiv.org/abs/1602.05629.
 """
 
-import numpy as np
+import torch
 from flwr.serverapp.strategy import FedAvg
-from numpy.typing import NDArray
+from torch import Tensor
 
 from fedsim.core.update import Arrays
+from fedsim.models.model import as_tensor
+
+_CHUNK = 1 << 17  # values; few enough to stay in the cache, and enough for several threads
 
 
 class WeightedMean:
     """Adds arrays as they come, in float64."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, NDArray[np.float64]] = {}
+        self._totals: dict[str, Tensor] = {}
         self._weight = 0.0
 
-    def add(self, arrays: Arrays, weight: float) -> None:
-        """Count one client's arrays."""
+    def add(self, weights: Arrays, update: Arrays, weight: float) -> None:
+        """Count one client's θ + Δθ, rounded to float32 as a strategy would get it."""
         self._weight += weight
-        for name, array in arrays.items():
+        for name, array in update.items():
             if name not in self._totals:
-                self._totals[name] = np.zeros(array.shape)
-            self._totals[name] += np.multiply(array, weight, dtype=np.float64)
+                self._totals[name] = torch.zeros(array.shape, dtype=torch.float64)
+            tensors = self._totals[name], as_tensor(weights[name]), as_tensor(array)
+            for total, start, change in zip(
+                *(t.flatten().split(_CHUNK) for t in tensors), strict=True
+            ):
+                total.add_(start + change, alpha=weight)
 
     def result(self) -> Arrays:
         """Return the mean, which is empty if nothing was added."""
-        return {k: (total / self._weight).astype(np.float32) for k, total in self._totals.items()}
+        return {k: (total / self._weight).float().numpy() for k, total in self._totals.items()}
 
 
 class StreamingFedAvg(FedAvg):

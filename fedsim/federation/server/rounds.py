@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError
 from fedsim.core.excerpt import MOST_UPLOADS
-from fedsim.core.results import Finding
+from fedsim.core.results import Finding, Target
 from fedsim.core.seeds import derive_seed
-from fedsim.core.update import Arrays, Layout, Upload
+from fedsim.core.update import Arrays, Layout, Upload, all_finite
 from fedsim.federation.aggregation.base import AggregationProtocol
 from fedsim.federation.aggregation.collector import (
     Contribution,
@@ -30,6 +30,7 @@ from fedsim.federation.serde import from_record, same_arrays, to_record
 from fedsim.federation.server.eavesdropper import StrictEavesdropper
 from fedsim.federation.server.fedavg import StreamingFedAvg, WeightedMean
 from fedsim.federation.server.influence import Influence
+from fedsim.federation.server.listener import Listener
 from fedsim.federation.server.strategy_factory import works_on_sum
 from fedsim.runs.server_files import RoundLog, ServerFiles
 
@@ -118,7 +119,7 @@ class Server:
         # Only what was trained: averaging a frozen parameter can change its last bit.
         weights = weights | {name: aggregated[name] for name in self.layout if aggregated}
         protocol = self.protocol
-        if not all(np.isfinite(weights[name]).all() for name in self.layout):
+        if not all_finite({name: weights[name] for name in self.layout}):
             raise diverged(server_round, protocol)
         noise_alone = protocol and protocol.samples_clients and context.cohort
         empty = "" if stats.contributors or noise_alone else "no client sent a usable update"
@@ -172,45 +173,46 @@ class Server:
             else PlainCollector(grid, context)
         )
         sent, collected = context.by_client(messages), _Collected(Influence(self.layout))
-        for item in collector.collect(sent.values()):
-            match item:
-                case Upload() if self.eavesdropper.wants(item.target):
-                    nodes = (sent[client].metadata.dst_node_id for client in item.contributors)
-                    start = self.eavesdropper.weights_sent(nodes)
-                    collected.findings += self._overhear(context, item, start, weights)
-                case Contribution(client, update, weight):
-                    trained = {k: w + update[k] if k in update else w for k, w in weights.items()}
-                    if type(self.eavesdropper.strategy) is StreamingFedAvg:
-                        collected.mean.add(trained, weight)
-                    else:
-                        if not works_on_sum(type(self.eavesdropper.strategy)):
-                            collected.influence.add(client, update)
-                        if isinstance(self.eavesdropper.strategy, MultiKrum):
-                            # It takes ‖x‖² + ‖y‖² − 2 x·y, in which float32 loses Δθ beside θ.
-                            trained = {k: array.astype(np.float64) for k, array in trained.items()}
-                        collected.replies.append(_reply(trained, weight, to=sent[client]))
-                case RoundStats():
-                    collected.stats = item
+        number, keep = context.round, self.config.eavesdrop.keep
+        kept = keep == "all" or (keep == "first" and self.files.kept_rounds() in ([], [number]))
+        clients = sorted(member.client for member in context.cohort.values())
+        drawn: list[Target] = (
+            ["sum", *clients[:MOST_UPLOADS]] if keep == "first" and not kept else []
+        )
+        with Listener(self.eavesdropper, jobs=self.config.eavesdrop.jobs, drawn=drawn) as listener:
+            for item in collector.collect(sent.values()):
+                match item:
+                    case Upload() if self.eavesdropper.wants(item.target):
+                        nodes = (sent[client].metadata.dst_node_id for client in item.contributors)
+                        start = self.eavesdropper.weights_sent(nodes)
+                        if kept:
+                            stored = self._without_base(start, weights)
+                            self.files.keep(number, stored, item, self.eavesdropper.from_strategy)
+                        listener.attack(item, start)
+                    case Contribution():
+                        self._add(collected, item, weights, sent[item.client])
+                    case RoundStats():
+                        collected.stats = item
+            for findings, excerpt in listener.results():
+                collected.findings += findings
+                if excerpt:
+                    self.files.add_excerpt(number, excerpt)
         return collected
 
-    def _overhear(
-        self, context: RoundContext, upload: Upload, start: Arrays, weights: Arrays
-    ) -> list[Finding]:
-        """Attack an upload that was trained from `start`. Store it, or else an excerpt of it."""
-        eavesdropper, number = self.eavesdropper, context.round
-        if kept := self._keeps(number):
-            sent = self._without_base(start, weights)
-            self.files.keep(number, sent, upload, eavesdropper.from_strategy)
-        findings = eavesdropper.overhear(upload, start)
-        drawn = ["sum", *sorted(member.client for member in context.cohort.values())[:MOST_UPLOADS]]
-        if (
-            findings
-            and not kept
-            and self.config.eavesdrop.keep == "first"
-            and upload.target in drawn
-        ):
-            self.files.add_excerpt(number, eavesdropper.excerpt(upload, start, findings))
-        return findings
+    def _add(
+        self, collected: _Collected, part: Contribution, weights: Arrays, sent: Message
+    ) -> None:
+        strategy, update = self.eavesdropper.strategy, part.update
+        if type(strategy) is StreamingFedAvg:
+            collected.mean.add(weights, update, part.weight)
+            return
+        trained = {k: w + update[k] if k in update else w for k, w in weights.items()}
+        if not works_on_sum(type(strategy)):
+            collected.influence.add(part.client, update)
+        if isinstance(strategy, MultiKrum):
+            # It takes ‖x‖² + ‖y‖² − 2 x·y, in which float32 loses Δθ beside θ.
+            trained = {k: array.astype(np.float64) for k, array in trained.items()}
+        collected.replies.append(_reply(trained, part.weight, to=sent))
 
     def _aggregate(self, server_round: int, collected: _Collected) -> Arrays:
         """Return the strategy's new weights, or nothing if the model stays as it is."""
@@ -225,12 +227,6 @@ class Server:
             for name, array in sent.items()
             if name not in self.base or not np.array_equal(array, weights[name])
         }
-
-    def _keeps(self, server_round: int) -> bool:
-        keep = self.config.eavesdrop.keep
-        return keep == "all" or (
-            keep == "first" and self.files.kept_rounds() in ([], [server_round])
-        )
 
 
 class _CohortGrid(GridDecorator):
