@@ -38,7 +38,7 @@ from fedsim.federation.aggregation.collector import Member, RoundContext
 from fedsim.federation.aggregation.secagg.plugin import Bounds, SecureAggregation
 from fedsim.federation.client.app import make_client_app
 from fedsim.federation.engines.local_grid import LocalGrid
-from fedsim.federation.serde import to_record
+from fedsim.federation.serde import count_bytes, to_record
 
 WEIGHT = 1000  # records a client, at which Flower's defaults are at their most precise
 
@@ -66,7 +66,7 @@ class Meter:
         start = time.process_time()
         reply = call_next(message, context)
         self.seconds[client] += time.process_time() - start
-        self.bytes += sum(record.count_bytes() for record in reply.content.values())
+        self.bytes += count_bytes(reply.content)
         return reply
 
     def run(self, play: Callable[[], np.ndarray]) -> Cost:

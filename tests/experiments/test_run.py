@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -279,3 +280,33 @@ def test_dp_needs_declared_classes_which_are_then_the_head(run_small, tmp_path):
     assert list(head.values()) == ["spam", "ham", "other"]
     with pytest.raises(InputError, match="label 'spam', which is not listed"):
         run_small(*settings, "data.classes=[ham, other]")
+
+
+def test_weights_are_hashed_once_a_round_and_again_for_a_client_that_gets_others(
+    run_small, root, monkeypatch
+):
+    from fedsim.federation.client import client
+
+    hashed, fingerprint = [], client.fingerprint
+    monkeypatch.setattr(client, "fingerprint", lambda w: hashed.append(1) or fingerprint(w))
+    run_small("rounds=2", "clients.count=4")
+    assert len(hashed) == 2
+    run = run_small("clients.count=3", f"strategy={root}/strategies/isolate.py:Isolate")
+    received = [run.private.client_log(n).entries()[0].weights_sha256 for n in range(3)]
+    assert len(set(received)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_attacks_side_by_side_find_the_same_and_a_failure_ends_the_run(
+    run_small, on_narrow, tmp_path
+):
+    settings = (on_narrow, "rounds=2", "attacks=embedding_tokens", "eavesdrop.keep=first")
+    alone, together = (run_small(*settings, f"eavesdrop.jobs={jobs}") for jobs in (1, 2))
+    assert together.scores == alone.scores
+    assert together.server.excerpt(2, 1) == alone.server.excerpt(2, 1) is not None
+    (tmp_path / "broken.py").write_text(
+        "import fedsim\nclass Broken(fedsim.Attack):\n    def run(self, seen): return 1 / 0\n"
+    )
+    with pytest.raises(fedsim.RunError, match=r"'Broken' failed\. ZeroDivisionError"):
+        run_small(on_narrow, f"attacks={tmp_path}/broken.py:Broken", "eavesdrop.jobs=2")

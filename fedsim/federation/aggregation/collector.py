@@ -6,14 +6,13 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedsim.core.update import Arrays, Layout, Upload
+from fedsim.core.update import Arrays, Layout, Upload, all_finite
 from fedsim.federation.flower_internals import ErrorCode
-from fedsim.federation.serde import arrays_in
+from fedsim.federation.serde import arrays_in, count_bytes
 
 T = TypeVar("T")
 _UNREACHABLE = (
@@ -163,7 +162,7 @@ class Collector(ABC):
         if reply.has_error():
             kind = _Absent if reply.error.code in _UNREACHABLE else Unusable
             raise kind(reply.error.reason or f"error {reply.error.code}")
-        self._stats.received_bytes += sum(record.count_bytes() for record in reply.content.values())
+        self._stats.received_bytes += count_bytes(reply.content)
         return reply
 
 
@@ -181,6 +180,6 @@ class PlainCollector(Collector):
         update = arrays_in(reply)
         if {name: array.shape for name, array in update.items()} != self._context.layout:
             raise Unusable("its update has the wrong parameters or shapes")
-        if not all(np.isfinite(array).all() for array in update.values()):
+        if not all_finite(update):
             raise Unusable("its update holds NaN or infinity; lower clients.lr")
         return update

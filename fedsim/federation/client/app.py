@@ -7,8 +7,9 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedsim.core.once import Once
 from fedsim.core.update import Arrays
-from fedsim.federation.serde import FOR_MOD, arrays_in, to_record
+from fedsim.federation.serde import FOR_MOD, IN_PROCESS, arrays_in, sent_bytes, to_record
 
 
 class Learner(Protocol):
@@ -31,7 +32,7 @@ def make_client_app(open_client: Callable[[int], Learner], mods: Sequence[Mod] =
         open_client: Returns the client with a node's `partition-id`.
         mods: Flower mods, such as an aggregation protocol's.
     """
-    app = ClientApp(mods=list(mods))
+    app, unpack = ClientApp(mods=list(mods)), Once[Arrays]()
 
     @app.query()
     def introduce(message: Message, context: Context) -> Message:
@@ -43,9 +44,10 @@ def make_client_app(open_client: Callable[[int], Learner], mods: Sequence[Mod] =
     def train(message: Message, context: Context) -> Message:
         client = open_client(int(context.node_config["partition-id"]))
         strategy = dict(message.content.config_records["config"])
-        update = client.update(cast(int, strategy["server-round"]), arrays_in(message), strategy)
+        weights = dict(unpack(sent_bytes(message), lambda: arrays_in(message)))
+        update = client.update(cast(int, strategy["server-round"]), weights, strategy)
         metrics = MetricRecord({"num-examples": client.weight})
-        arrays = to_record(update, for_mod=FOR_MOD in message.content)
+        arrays = to_record(update, held=IN_PROCESS.get() or FOR_MOD in message.content)
         return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
     return app

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from fedsim.core.client_log import ClientLog, LogEntry, State, Trained
 from fedsim.core.client_round import ClientRound
 from fedsim.core.config.schema import PublicConfig
 from fedsim.core.errors import RunError, describe
+from fedsim.core.once import Once
 from fedsim.core.seeds import derive_seed
 from fedsim.core.update import Arrays, fingerprint
 from fedsim.data.dataset import Shard
 from fedsim.federation.client.malice import Malice
 from fedsim.federation.defense_stack import Defenses
-from fedsim.models.model import Example, Model
+from fedsim.models.model import Example, Model, as_tensor
 from fedsim.models.training.job import Job
 from fedsim.models.training.sgd import train_minibatches
 
@@ -29,7 +30,7 @@ _Train = Callable[[Job], Trained]
 
 @dataclass(frozen=True)
 class Client:
-    """Turns global weights into Δθ. `model` is scratch space, which clients may share."""
+    """Turns global weights into Δθ. Clients may share `model`, as scratch space, and `hashed`."""
 
     config: PublicConfig
     defenses: Defenses
@@ -40,6 +41,7 @@ class Client:
     weight: int = 1
     number: int = 0
     malice: Malice | None = None
+    hashed: Once[str] = field(default_factory=Once)
 
     @property
     def _joined(self) -> bool:
@@ -54,7 +56,7 @@ class Client:
         After a restart, the same round and weights get the same update again, at no new charge.
         Other weights get fresh noise and a new charge.
         """
-        history, received = self.client_log.entries(), fingerprint(weights)
+        history, received = self.client_log.entries(), self._fingerprint(weights)
         last = history[-1] if history else None
         make = partial(self._make, server_round, weights, strategy or {})
         # Noise is never drawn twice, and a stranger gets no second look at a batch.
@@ -77,6 +79,9 @@ class Client:
         )
         self.client_log.add(entry, update if trained.charge or once else None, state)
         return update
+
+    def _fingerprint(self, weights: Arrays) -> str:
+        return self.hashed([*weights, *weights.values()], lambda: fingerprint(weights))
 
     def _make(
         self,
@@ -135,7 +140,7 @@ class Client:
         self, malice: Malice, own: Job, weights: Arrays, train: _Train
     ) -> dict[int, Arrays]:
         """Train as each known client does, if it has taken part in every round."""
-        if (key := (own.round, fingerprint(weights))) not in malice.memo:
+        if (key := (own.round, self._fingerprint(weights))) not in malice.memo:
             history = [LogEntry(round=number, records=()) for number in range(1, own.round)]
             found, alike = {}, replace(own, history=history)
             for client, (shard, seed) in malice.known.items():
@@ -162,10 +167,16 @@ class Client:
             weights = self.model.weights(trainable)
         device = network.train().device
         with torch.random.fork_rng([device] * (device.type == "cuda")), torch.enable_grad():
-            torch.manual_seed(derive_seed(job.seed, "dropout", len(job.history)) % 2**63)
+            # Seeding every kind of device takes a millisecond, in which it notes a traceback.
+            seed = (
+                torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
+            )
+            seed(derive_seed(job.seed, "dropout", len(job.history)) % 2**63)
             trained = train(job)
-        update = {k: p.detach().float().cpu().numpy() - weights[k] for k, p in trainable.items()}
-        return update, trained
+        changes = {
+            k: p.detach().float().cpu() - as_tensor(weights[k]) for k, p in trainable.items()
+        }
+        return {name: change.numpy() for name, change in changes.items()}, trained
 
 
 def _hiding_failure(train: _Train, job: Job) -> Trained:

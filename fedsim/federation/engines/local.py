@@ -5,6 +5,7 @@ from collections.abc import Generator
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
+from fedsim.core.once import Once
 from fedsim.federation.client.app import make_client_app
 from fedsim.federation.client.client import Client
 from fedsim.federation.client.dropout import DropoutMod
@@ -24,7 +25,7 @@ def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
     public, protocol = plan.config.public(), plan.defenses.protocol
     count, malice = public.clients.count, plan.malice()
     # Clients take turns, and each starts by setting the weights.
-    scratch = clone(plan.model, device=pick_device(public.device))
+    scratch, hashed = clone(plan.model, device=pick_device(public.device)), Once[str]()
 
     def open_client(number: int) -> Client:
         shard, client_log = plan.dataset.shards[number], run.private.client_log(number)
@@ -39,6 +40,7 @@ def federate(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
             weight,
             number,
             malice.get(number),
+            hashed,
         )
 
     def keep_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

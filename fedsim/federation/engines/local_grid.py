@@ -13,6 +13,7 @@ from flwr.clientapp import ClientApp
 from fedsim.core.errors import describe
 from fedsim.federation.flower_internals import ErrorCode, FlowerRun, TaskIdentity
 from fedsim.federation.grid_decorator import PlainGrid
+from fedsim.federation.serde import IN_PROCESS
 
 _RUN_ID = _SERVER_NODE = 1
 _FIRST_NODE = 100
@@ -81,9 +82,11 @@ class LocalGrid(PlainGrid):
     def _deliver(self, message: Message) -> Message:
         # A strategy's messages share their content. Arrays hold immutable bytes, which a deep
         # copy does not duplicate.
-        message = copy.deepcopy(message)
+        message, before = copy.deepcopy(message), IN_PROCESS.set(True)
         try:
             return self._app(message, self._contexts[message.metadata.dst_node_id])
         except Exception as error:  # as a SuperNode would
             failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, describe(error))
             return Message(failure, reply_to=message)
+        finally:
+            IN_PROCESS.reset(before)

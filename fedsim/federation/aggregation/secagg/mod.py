@@ -1,16 +1,17 @@
 """The client's side: a mod that lets no update leave without its masks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from numpy.typing import NDArray
 
 from fedsim.core.client_log import ClientLog
+from fedsim.core.once import Once
 from fedsim.defenses.secagg.client import Participant, Refused
 from fedsim.defenses.secagg.fixed_point import OutOfRange
 from fedsim.defenses.secagg.parameters import Encoding, SecAggParameters
@@ -28,7 +29,7 @@ from fedsim.federation.aggregation.secagg.messages import (
     read_weighting,
     unpack,
 )
-from fedsim.federation.serde import FOR_MOD, arrays_in, to_array
+from fedsim.federation.serde import FOR_MOD, IN_PROCESS, arrays_in, sent_bytes, to_record
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class MaskingMod:
     parameters: SecAggParameters
     client_log: Callable[[int], ClientLog] | None
     model: str | None = None
+    _hashed: Once[str] = field(default_factory=Once)
 
     def __call__(self, message: Message, context: Context, train: ClientAppCallable) -> Message:
         if not is_training(message):
@@ -101,13 +103,15 @@ class MaskingMod:
     ) -> RecordDict:
         encoding, binding = self.parameters.encoding, weighting.digest
         if self.parameters.bind_to_model:
-            binding += self.model or model_hash(message.content)
+            binding += self.model or self._hashed(
+                sent_bytes(message), partial(model_hash, message.content)
+            )
         try:
             vector = encoded_update(encoding, weighting, participant.client, message, train)
         except OutOfRange as error:
             return RecordDict({KEY: ConfigRecord({OUT_OF_RANGE: str(error)})})
         participant.mask(vector, unpack(message.content), binding=binding)
-        return RecordDict({MASKED: ArrayRecord({MASKED: to_array(vector)})})
+        return RecordDict({MASKED: to_record({MASKED: vector}, held=IN_PROCESS.get())})
 
 
 def encoded_update(
