@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
 from fedsim.cli import console
 from fedsim.cli.options import Overrides
+from fedsim.cli.pace import Pace
 from fedsim.core.errors import RunError
-from fedsim.core.escape import printable
 
 if TYPE_CHECKING:
     from fedsim.experiments.sweep.grid import Cell
@@ -26,39 +25,55 @@ def sweep(
         Path | None,
         typer.Option(metavar="DIR", help="A new folder, or one to go on in. Default: runs/NAME."),
     ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Cells at once. Default: as many as cores and memory allow."),
+    ] = None,
 ) -> None:
     """Run a grid of settings and seeds, and plot leakage against utility. It resumes."""
     from fedsim.experiments.sweep.grid import read_cells
 
     read_cells(config, overrides or ())  # a typo should not have to wait for torch
 
-    from fedsim.evaluation.report import formats
-    from fedsim.evaluation.report.summary import headline_metrics
+    running: list[int] = []
+    ended, pace = [], Pace()
 
     def show(number: int, count: int, cell: Cell, outcome: Outcome | None) -> None:
-        start = f"{number}/{count} {cell.label}"
         if outcome is None:
-            status.update(Text(printable(start)))
-        elif outcome.refused:
-            console.say(f"{start}: these cannot be combined. The report says why.", "dim")
-        elif (run := outcome.summary) is None:
-            console.say(f"{start} failed. {outcome.error}", "yellow")
+            running.append(number)
         else:
-            scores = [
-                f"{metric.label} {formats.beside_baseline(run.overall(metric))}"
-                for metric in headline_metrics([run])[:1]
-            ]
-            scores += formats.model_figures(run)
-            last = formats.quality(run.utility[run.config.rounds], run)
-            console.say(f"{start}: {', '.join([*scores, f'{run.utility_metric.name} {last}'])}")
+            ended.append(number)
+            _show_outcome(f"{number}/{count} {cell.label}", outcome)
+        if running:  # cells that an earlier try finished say nothing of the pace
+            doing = ", ".join(str(each) for each in running if each not in ended)[:40]
+            left = pace.left(len(ended), count)
+            status.update(f"{len(ended)} of {count} cells done{left}. Running: {doing}")
 
     with Console().status("Reading the grid") as status:
         from fedsim.experiments.sweep import run
 
-        done = run.sweep(config, overrides=overrides or (), out=out, on_cell=show)
+        done = run.sweep(config, overrides=overrides or (), out=out, jobs=jobs, on_cell=show)
     show_sweep(done)
     if failed := sum(bool(o.error) and not (o.refused and done.points) for o in done.outcomes):
         raise RunError(f"{failed} of {len(done.outcomes)} cells failed. The report lists them.")
+
+
+def _show_outcome(start: str, outcome: Outcome) -> None:
+    from fedsim.evaluation.report import formats
+    from fedsim.evaluation.report.summary import headline_metrics
+
+    if outcome.refused:
+        console.say(f"{start}: these cannot be combined. The report says why.", "dim")
+    elif (run := outcome.summary) is None:
+        console.say(f"{start} failed. {outcome.error}", "yellow")
+    else:
+        scores = [
+            f"{metric.label} {formats.beside_baseline(run.overall(metric))}"
+            for metric in headline_metrics([run])[:1]
+        ]
+        scores += formats.model_figures(run)
+        last = formats.quality(run.utility[run.config.rounds], run)
+        console.say(f"{start}: {', '.join([*scores, f'{run.utility_metric.name} {last}'])}")
 
 
 def show_sweep(done: Sweep) -> None:

@@ -54,14 +54,15 @@ def estimate(
 
 def warn_if_short_of_memory(
     config: Config, model: Model, dataset: Dataset, defenses: Defenses, known: int = 0
-) -> None:
-    """Log a warning that names the setting to change, if the run may not fit."""
+) -> float:
+    """Return the bytes that a run needs. If it may not fit, warn and name the setting to change."""
     parts, room = estimate(config, model, dataset, defenses, known), available()
     if (needed := sum(parts.values())) > room:
         _log.warning(
             "This run needs about %.1f GB of memory, and %.1f GB is free. If it fails, %s.",
             *(needed / 1e9, room / 1e9, max(parts, key=parts.__getitem__)),
         )
+    return needed
 
 
 def available() -> float:

@@ -100,8 +100,8 @@ def prepare(config: Config) -> Plan:
         for size in set(units):
             defenses.trainer.check_client(config.public(), records=size)
     known = sum(len(each.known_clients(config.clients.count)) for each in adversaries)
-    warn_if_short_of_memory(config, model, dataset, defenses, known)
-    return Plan(config, server_seed, model, dataset, defenses, adversaries, chosen)
+    memory = warn_if_short_of_memory(config, model, dataset, defenses, known)
+    return Plan(config, server_seed, model, dataset, defenses, adversaries, chosen, memory)
 
 
 def _require_public_classes(config: Config, defenses: Defenses) -> None:

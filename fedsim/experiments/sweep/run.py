@@ -1,27 +1,29 @@
 """Running a sweep's cells, and picking up where an earlier try stopped."""
 
 import logging
-import shutil
+from bisect import insort
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
-from fedsim.core.config.load import Source, load_config
-from fedsim.core.config.schema import HUB
-from fedsim.core.errors import Changed, Incompatible, InputError, RunError
+from fedsim.core.config.load import Source
+from fedsim.core.errors import InputError
 from fedsim.evaluation.report.summary import Summary
-from fedsim.experiments.run import run
+from fedsim.experiments.sweep.attempt import Failure, is_finished
 from fedsim.experiments.sweep.exports import write_exports
 from fedsim.experiments.sweep.grid import Cell, read_cells
 from fedsim.experiments.sweep.identity import Namer
 from fedsim.experiments.sweep.index import INDEX, Index, write_index
 from fedsim.experiments.sweep.results import Outcome, Sweep
+from fedsim.experiments.sweep.side_by_side import side_by_side
 from fedsim.runs.folder import Run
 from fedsim.runs.paths import claimed
 from fedsim.runs.private_files import secret_key
 
 _log = logging.getLogger("fedsim")
+OnCell: TypeAlias = Callable[[int, int, Cell, Outcome | None], None]
 
 
 def sweep(
@@ -29,7 +31,8 @@ def sweep(
     *,
     overrides: Iterable[str] = (),
     out: Path | None = None,
-    on_cell: Callable[[int, int, Cell, Outcome | None], None] = lambda *_: None,
+    jobs: int | None = 1,
+    on_cell: OnCell = lambda *_: None,
 ) -> Sweep:
     """Run every cell that is not finished yet, and write the report and the exports.
 
@@ -37,7 +40,8 @@ def sweep(
         config: A config with a `sweep` section.
         overrides: Settings such as `clients.lr=0.01` or `sweep.seed=[0, 1]`.
         out: A new folder, or this sweep's earlier one. The default is `runs/NAME`.
-        on_cell: Gets a cell's number, their count and the cell: first alone, then with its outcome.
+        jobs: The most cells to run at once. None is as many as the cores and the memory allow.
+        on_cell: Gets a cell's number, their count and the cell: as it starts, and with its outcome.
     """
     name = "sweep" if isinstance(config, Mapping) else Path(config).stem
     cells = read_cells(config, overrides)
@@ -50,14 +54,47 @@ def sweep(
         cells = [replace(cell, name=namer.name(cell.values)) for cell in cells]
         _say_what_is_stale(earlier, cells)
         try:
-            for number, cell in enumerate(cells, 1):
-                on_cell(number, len(cells), cell, None)
-                done.outcomes.append(_attempt(cell, path / "cells" / cell.name))
-                write_index(done)
-                on_cell(number, len(cells), cell, done.outcomes[-1])
+            _run_cells(cells, done, jobs, on_cell)
         finally:  # an interrupted sweep reports what it has
             write_exports(done)
     return done
+
+
+def _run_cells(cells: list[Cell], done: Sweep, jobs: int | None, on_cell: OnCell) -> None:
+    """Add the outcomes to `done`, in the cells' order."""
+    numbers = {id(cell): number for number, cell in enumerate(cells, 1)}
+    folder = (done.path / "cells").absolute()
+    # Cells with one config have one folder, which only one of them can be working in.
+    to_run = {
+        c.name: c for c in reversed(cells) if not (c.error or is_finished(c, folder / c.name))
+    }
+
+    def note(cell: Cell, failure: Failure | None) -> None:
+        outcome = _outcome(cell, done.path / "cells" / cell.name, failure)
+        insort(done.outcomes, outcome, key=lambda each: numbers[id(each.cell)])
+        write_index(done)
+        on_cell(numbers[id(cell)], len(cells), cell, outcome)
+
+    for cell in cells:
+        if cell.error or cell.name not in to_run:
+            note(cell, Failure(cell.error) if cell.error else None)
+    ending = side_by_side(
+        [cell for cell in cells if to_run.get(cell.name) is cell],
+        folder,
+        jobs=jobs,
+        on_start=lambda cell: on_cell(numbers[id(cell)], len(cells), cell, None),
+    )
+    with closing(ending):
+        for ended, failure in ending:
+            for cell in (cell for cell in cells if cell.name == ended.name and not cell.error):
+                note(cell, failure)
+
+
+def _outcome(cell: Cell, folder: Path, failure: Failure | None) -> Outcome:
+    try:
+        return Outcome(cell, None, *failure) if failure else Outcome(cell, Summary.of(Run(folder)))
+    except InputError as error:  # a file of an earlier try is damaged
+        return Outcome(cell, None, str(error))
 
 
 def _say_what_is_stale(earlier: Index, cells: list[Cell]) -> None:
@@ -69,40 +106,3 @@ def _say_what_is_stale(earlier: Index, cells: list[Cell]) -> None:
             "ran. Their old results stay in cells/, and are not used.",
             stale,
         )
-
-
-def _attempt(cell: Cell, folder: Path) -> Outcome:
-    if cell.error:
-        return Outcome(cell, None, cell.error)
-    try:
-        return Outcome(cell, Summary.of(_finished(cell, folder)))
-    except Exception as error:  # whatever a cell does, the others go on
-        return Outcome(cell, None, _shareable(error, folder), isinstance(error, Incompatible))
-
-
-def _finished(cell: Cell, folder: Path) -> Run:
-    """Return a cell's run. Its name vouches for every input but a data set on the hub."""
-    on_disk = not load_config(cell.values).data.source.startswith(HUB)
-    if (
-        on_disk
-        and (folder / "manifest.json").exists()
-        and Run(folder).manifest.status == "completed"
-    ):
-        return Run(folder)
-    with suppress(Changed):
-        return run(cell.values, out=folder, resume=folder.exists())
-    shutil.rmtree(folder)  # it was begun before a move, or on another state of that data set
-    return run(cell.values, out=folder)
-
-
-def _shareable(error: Exception, folder: Path) -> str:
-    """Return an error's text, less a client's own words if they may quote the user's records."""
-    with suppress(InputError):  # the cell failed before it had a folder
-        failed = Run(folder)
-        if (
-            isinstance(error, RunError)
-            and (config := failed.private.config())
-            and config.data.is_users
-        ):
-            return f"{failed.manifest.error} Its clients' logs are in cells/{folder.name}/private."
-    return str(error) or type(error).__name__

@@ -23,6 +23,7 @@ class Plan:
     defenses: Defenses
     adversaries: tuple[Adversary, ...] = ()
     chosen: dict[str, dict[str, Any]] = field(default_factory=dict)
+    memory: float = 0  # an estimate of its peak, in bytes
 
     def malice(self) -> dict[int, Malice]:
         """What each malicious client does and knows, by its number."""

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from fedsim import InputError, load_config
-from fedsim.experiments.sweep import run
+from fedsim.experiments.sweep import attempt, run
 from fedsim.experiments.sweep.grid import read_cells
 from fedsim.experiments.sweep.identity import Namer
 from fedsim.experiments.sweep.tables import columns
@@ -102,7 +102,7 @@ def test_moved_sweep_resumes_is_rebuilt_and_keeps_every_setting_and_column(
     assert (table["Result (setting)"], table["Result"]) == (["None", "Same"], ["unknown"] * 2)
 
     moved = shutil.move(project, project.with_name("moved"))
-    monkeypatch.setattr(run, "run", lambda *_, **__: pytest.fail("a cell ran again"))
+    monkeypatch.setattr(attempt, "run", lambda *_, **__: pytest.fail("a cell ran again"))
     assert columns(run.sweep(moved / "c.yaml", out=moved / "out").points) == table
     written = (moved / "out/results.csv").read_text("utf-8")
     (moved / "out/results.csv").unlink()

@@ -44,15 +44,15 @@ def swept(config, tmp_path_factory):
     out, finished = tmp_path_factory.mktemp("sweep"), {}
 
     def interrupt(number, count, cell, outcome):
-        if number == 2:
+        if number == 3:
             raise KeyboardInterrupt
-        if outcome:
+        if outcome and outcome.summary:
             file = outcome.summary.run.path / "scores.jsonl"
             finished[file] = file.stat().st_mtime_ns
 
     with pytest.raises(KeyboardInterrupt):
         sweep(config, out=out, on_cell=interrupt)
-    assert "5 cells did not run yet" in (out / "report.html").read_text(encoding="utf-8")
+    assert "3 cells did not run yet" in (out / "report.html").read_text(encoding="utf-8")
     done = sweep(config, out=out)
     assert [file.stat().st_mtime_ns for file in finished] == list(finished.values()) != []
     return done
