@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -13,7 +15,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedsim.cli.pace import Pace
 from fedsim.core.escape import printable
+
+_COUNT = re.compile(r"(\d[\d,]{0,12})(?: of (\d[\d,]{0,12})|%)")
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -28,10 +33,20 @@ def say_path(label: str, path: Path | str) -> None:
 
 @contextmanager
 def working(first: str) -> Iterator[Callable[[str], None]]:
-    """Show the current step and any notices on standard error. Yield the step's setter."""
-    console = Console(stderr=True)
+    """Show the current step and any notices on standard error. Yield the step's setter.
+
+    A step that counts, as in "Trial 3 of 20" or "40%", is shown with the time left.
+    """
+    console, paces = Console(stderr=True), defaultdict[str, Pace](Pace)
+
+    def show(step: str) -> None:
+        if count := _COUNT.search(step):
+            done, total = (int(n.replace(",", "")) for n in (count[1], count[2] or "100"))
+            step += paces[step[: count.start()]].left(done, total)
+        status.update(Text(printable(step)))
+
     with notices(console), console.status(first) as status:
-        yield lambda step: status.update(Text(printable(step)))
+        yield show
 
 
 @contextmanager

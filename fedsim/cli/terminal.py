@@ -8,6 +8,7 @@ from rich.text import Text
 
 import fedsim
 from fedsim.cli.console import notices, on_enter, say, table
+from fedsim.cli.pace import Pace
 from fedsim.core.catalog import defense_title
 from fedsim.core.config.load import Source
 from fedsim.core.results import Finding, Fragment
@@ -163,7 +164,7 @@ class Progress:
     """Prints each round as it ends."""
 
     def __init__(self, *, brief: bool = False) -> None:
-        self._brief = brief
+        self._brief, self._pace = brief, Pace()
         self._status = Console().status("Loading the model and the data")
         self.run: Run | None = None
 
@@ -181,6 +182,7 @@ class Progress:
             _show_setting(summary)
         last = summary.config.rounds
         doing = f"Round {number + 1} of {last}: training and attacking"
+        doing += self._pace.left(number, last)
         if number == 0 and summary.config.engine == "remote":
             doing = "Waiting for the clients, and then for round 1"
             on_enter(
