@@ -23,7 +23,9 @@ RUN pip install --no-deps . && useradd --uid 10001 fedsim
 
 USER 10001
 WORKDIR /tmp
-# Parties share the cores, so idle threads must not spin, and freed arrays must be given back.
+# Parties share the cores, so idle threads must not spin. Large arrays are given back once freed, and
+# the pieces of a message are reused, as new pages for each would cost more than sending it.
 ENV USER=fedsim HOME=/tmp HF_HOME=/models PYTHONUNBUFFERED=1 PYTHONSAFEPATH=1 \
-    OMP_WAIT_POLICY=PASSIVE MALLOC_ARENA_MAX=2 MALLOC_MMAP_THRESHOLD_=1048576
+    OMP_WAIT_POLICY=PASSIVE MALLOC_ARENA_MAX=2 \
+    MALLOC_MMAP_THRESHOLD_=8388608 MALLOC_TRIM_THRESHOLD_=67108864
 ENTRYPOINT ["python", "-m", "fedsim.cli.container"]

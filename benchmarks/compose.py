@@ -1,10 +1,11 @@
-"""Time and memory of `docker compose up`, after the build. Run it in the clone."""
+"""`docker compose up` after the build, against `fedsim demo`. Run it in the clone."""
 
 import re
 import subprocess
 import sys
 import threading
 import time
+from tempfile import TemporaryDirectory
 
 _UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
@@ -23,6 +24,10 @@ def memory() -> float:
 
 def main() -> None:
     subprocess.run(["docker", "compose", "build", "--quiet"], check=True)
+    with TemporaryDirectory() as out:
+        start, demo = time.monotonic(), [sys.executable, "-m", "fedsim", "demo", "--out", out]
+        subprocess.run(demo, stdout=subprocess.DEVNULL, check=True)
+        in_one_process = time.monotonic() - start
     start, first, samples = time.monotonic(), float("nan"), []
     command = ["docker", "compose", "up", "--exit-code-from", "runner"]
     up = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -38,7 +43,8 @@ def main() -> None:
         if re.search(r"[1-9]\d* of \d+ sentences read", line):
             first = min(seconds, first)
     status = up.wait()
-    print(f"Status {status} after {time.monotonic() - start:.0f} s")
+    print(f"Status {status} after {(whole := time.monotonic() - start):.0f} s")
+    print(f"fedsim demo takes {in_one_process:.0f} s. Ratio: {whole / in_one_process:.2f}")
     print(f"First sentence after {first:.0f} s")
     print(f"Peak memory {max(samples) / 1e9:.2f} GB, in {len(samples)} samples")
     sys.exit(status)

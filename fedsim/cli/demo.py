@@ -44,6 +44,7 @@ def demo(
     from fedsim.core.io import make_private_folder
     from fedsim.evaluation.report.page import write_report
     from fedsim.evaluation.report.summary import Summary
+    from fedsim.federation.engines.loopback import sharing_parties
     from fedsim.runs.paths import fresh_path, require_unused
 
     if engine not in ("local", "processes", "ray", "compose"):
@@ -56,32 +57,34 @@ def demo(
     data: dict[str, Any] = {"max_records": records, "held_out": _HELD_OUT / records}
     data |= {"max_tokens": 128, "plant": text or []}
     summaries = []
-    for name, (heading, defenses) in _ACTS.items():
-        console.say()
-        console.say(heading, "bold underline")
-        config = {
-            "model": {"name": model},
-            "engine": engine,
-            "clients": {"count": clients},
-            "data": data,
-            "defenses": defenses,
-            "reference": False,  # the first act is that run
-            "attacks": ["embedding_tokens", "sequences"],
-        }
-        try:
-            run = terminal.Progress(brief=True).follow(config, out=out / name)
-        except InputError as error:
-            why = str(error).replace("model.name:", "--model:").replace(" (data.max_tokens)", "")
-            raise InputError(why.replace("data.plant:", "--text:")) from None
-        make_private_folder(out)  # only now, so that bad input leaves nothing behind
-        summaries.append(Summary.of(run))
-        if "dp_sgd" in defenses:
-            ours, usual = (summaries[n].config.clients.batch_size for n in (-1, 0))
-            console.say(
-                f"The price: to learn through the noise, a step takes {ours} records, not {usual}."
-            )
-        _show_sentences(summaries[-1], own=text or [])
-        terminal.show_verdict(summaries[-1])
+    with sharing_parties():
+        for name, (heading, defenses) in _ACTS.items():
+            console.say()
+            console.say(heading, "bold underline")
+            config = {
+                "model": {"name": model},
+                "engine": engine,
+                "clients": {"count": clients},
+                "data": data,
+                "defenses": defenses,
+                "reference": False,  # the first act is that run
+                "attacks": ["embedding_tokens", "sequences"],
+            }
+            try:
+                run = terminal.Progress(brief=True).follow(config, out=out / name)
+            except InputError as error:
+                why = (
+                    str(error).replace("model.name:", "--model:").replace(" (data.max_tokens)", "")
+                )
+                raise InputError(why.replace("data.plant:", "--text:")) from None
+            make_private_folder(out)  # only now, so that bad input leaves nothing behind
+            summaries.append(Summary.of(run))
+            if "dp_sgd" in defenses:
+                ours, usual = (summaries[n].config.clients.batch_size for n in (-1, 0))
+                takes = f"a step takes {ours} records, not {usual}"
+                console.say(f"The price: to learn through the noise, {takes}.")
+            _show_sentences(summaries[-1], own=text or [])
+            terminal.show_verdict(summaries[-1])
 
     write_report([summary.run for summary in summaries], out / "report.html")
     console.say()

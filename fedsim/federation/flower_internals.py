@@ -4,7 +4,9 @@ Check these first when Flower is upgraded. A lint rule keeps other modules from 
 """
 
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -20,11 +22,14 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.credential_store.file_credential_store import FileCredentialStore
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.run import Run as FlowerRun
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+_PAUSE = 0.03  # seconds
 
 
 def superlink_app(*options: str) -> Any:
@@ -37,6 +42,41 @@ def superlink_app(*options: str) -> Any:
 
     with patch.object(sys, "argv", ["flower-superlink", *options]):
         return create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
+
+
+def run_server_app(*options: str) -> None:
+    """Be `flwr-serverapp`."""
+    from flwr.superlink.cli import flwr_serverapp
+
+    with patch.object(sys, "argv", ["flwr-serverapp", *options]):
+        flwr_serverapp()
+
+
+def run_supernode() -> None:
+    """Be `flower-supernode`, but without its pauses. The first argument names a file, the bell.
+
+    Flower's waits 3 s between requests, where fedsim's SuperLink holds each until a message comes.
+    The bell is made for each message, so that the executor need not keep asking for one.
+    """
+    from flwr.supernode import start_client_internal as node
+    from flwr.supernode.cli import flower_supernode
+
+    bell, push_reply = Path(sys.argv.pop(1)), node._push_messages
+
+    def ring_and_push(**arguments: Any) -> None:
+        bell.touch()
+        push_reply(**arguments)
+
+    shorten_waits()
+    hasty = SimpleNamespace(**vars(time) | {"sleep": lambda _: time.sleep(_PAUSE)})
+    with patch.multiple(node, time=hasty, _push_messages=ring_and_push):
+        flower_supernode()
+
+
+def shorten_waits() -> None:
+    """A message is announced before its arrays are there. Flower asks again only after a second."""
+    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
+        pull.__kwdefaults__["initial_backoff"] = _PAUSE  # type: ignore[index]
 
 
 def store_login(home: Path, address: str, token: bytes) -> None:

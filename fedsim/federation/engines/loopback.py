@@ -2,15 +2,19 @@
 
 import math
 import os
-from collections.abc import Generator
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from fedsim.core.config.schema import Config
-from fedsim.federation.engines.flower.processes import launching, private_ray
+from fedsim.federation.engines.flower.processes import Launcher, launching, private_ray
 from fedsim.federation.engines.flower.provision import provision_clients, provision_server
-from fedsim.federation.engines.flower.superlink import start_superlink
+from fedsim.federation.engines.flower.superlink import SuperLink, start_superlink
 from fedsim.federation.engines.flower.supervision import follow
 from fedsim.federation.engines.plan import Plan
 from fedsim.models.load import pick_device
@@ -18,19 +22,52 @@ from fedsim.runs.folder import Run
 from fedsim.runs.server_files import RoundLog
 
 
+@dataclass
+class _Parties:
+    """A SuperLink and its SuperNodes, which serve any run that has so many clients."""
+
+    stack: ExitStack
+    started: dict[int, tuple[Launcher, SuperLink]] = field(default_factory=dict)
+
+    def of(self, clients: int, logs: Path) -> tuple[Launcher, SuperLink]:
+        if clients not in self.started:
+            launcher = self.stack.enter_context(launching(logs))
+            link = start_superlink(launcher, clients=clients)
+            for client in range(clients):
+                link.start_node(launcher, client)
+            self.started[clients] = launcher, link
+        return self.started[clients]
+
+
+_shared = ContextVar[_Parties | None]("parties", default=None)
+
+
+@contextmanager
+def sharing_parties() -> Iterator[None]:
+    """Have the runs in this block start their processes once. Each gets the logs so far."""
+    with ExitStack() as stack:
+        before = _shared.set(_Parties(stack))
+        try:
+            yield
+        finally:
+            _shared.reset(before)
+
+
 def on_supernodes(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
     """Start a SuperLink, and a SuperNode for each client."""
-    logs = (run.path / "logs").resolve()
-    with (
-        provision_clients(plan, run),
-        provision_server(plan, run),
-        launching(logs) as launcher,
-    ):
-        link = start_superlink(launcher, clients=plan.config.clients.count)
-        for client in range(plan.config.clients.count):
-            link.start_node(launcher, client)
+    with provision_clients(plan, run), provision_server(plan, run), ExitStack() as stack:
+        parties = _shared.get() or _Parties(stack)
+        launcher, link = parties.of(plan.config.clients.count, (run.path / "logs").resolve())
         running = link.submit(launcher, _run_config(run))
-        yield from follow(run, running=running, failures=launcher.failures)
+        try:
+            yield from follow(run, running=running, failures=launcher.failures)
+        except BaseException:
+            parties.stack.close()  # before their folders go
+            parties.started.clear()
+            raise
+        finally:
+            if launcher.logs != (logs := (run.path / "logs").resolve()):
+                shutil.copytree(launcher.logs, logs, dirs_exist_ok=True)
 
 
 def on_ray(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:

@@ -36,7 +36,7 @@ def ports():
         found = []
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if program in str(process.cmdline()[:2]):
+                if program in str(process.cmdline()[:3]):
                     sockets = process.net_connections()
                     found += [s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN]
         return found

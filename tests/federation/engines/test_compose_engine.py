@@ -8,6 +8,7 @@ from flwr.app import Context, RecordDict
 from fedsim import Run, RunError
 from fedsim.federation.engines.compose import containers
 from fedsim.federation.engines.flower import client_app, server_app, supervision
+from fedsim.federation.engines.flower.bundling import bundled, unbundled
 from fedsim.federation.engines.flower.superlink import SuperLink
 from fedsim.federation.engines.local_grid import LocalGrid
 from fedsim.runs.server_files import ServerFiles
@@ -33,9 +34,8 @@ def volumes(tmp_path, monkeypatch):
         settings = {key: str(value) for key, value in run_config.items()}
 
         def node(message, context):
-            return client_app.app(
-                message, Context(1, 0, context.node_config, context.state, settings)
-            )
+            own = Context(1, 0, context.node_config, context.state, settings)
+            return unbundled(client_app.app(bundled([message])[0], own))
 
         server_app.app(LocalGrid(node, clients=2), Context(1, 0, {}, RecordDict(), settings))
         return lambda: False

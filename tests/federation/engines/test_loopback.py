@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from fedsim import Config, Run
+from fedsim.experiments.sweep.run import sweep
 from fedsim.federation.engines.flower.processes import LOOPBACK, free_port, launching
-from fedsim.federation.engines.loopback import _ray_resources
+from fedsim.federation.engines.loopback import _ray_resources, sharing_parties
 
 PRIVATE = "model.dropout=0.1", "defenses.dp_sgd={noise_multiplier: 1e-4, noise: seeded}"
 DEATH = "[{client: 1, round: 1, stage: upload}]"
@@ -29,7 +30,7 @@ def watched(run_small, flowertune, root, ports):
             with suppress(psutil.NoSuchProcess):
                 seen.commands.append(process.cmdline())
         if number == 1:  # before that, a SuperNode may die as it is asked
-            for port in ports("flower-supernode"):
+            for port in ports("run_supernode"):
                 url = f"http://{LOOPBACK}:{port}/v1/runtime/acquire-task"
                 headers = {"content-type": "application/protobuf"}
                 reply = httpx.post(url, headers=headers, trust_env=False, timeout=None)
@@ -62,7 +63,7 @@ def test_processes_leave_nothing_behind(watched, still_alive):
 def test_running_supernode_gives_its_tasks_to_nobody_else(watched):
     _, seen = watched
     assert seen.answers == {401}
-    assert any("--token-file" in command for command in seen.commands)
+    assert any("--runtime-api-address" in command for command in seen.commands)
     assert not any("--token" in command for command in seen.commands)
 
 
@@ -89,16 +90,26 @@ def test_ray_gives_the_local_result_to_no_stranger_and_leaves_nothing_behind(
 
 
 @pytest.mark.engine
-def test_every_kind_of_plugin_gives_the_local_result_on_processes(
+def test_every_kind_of_plugin_gives_the_local_result_on_processes_that_start_once(
     new_plugins, run_small, on_narrow, outcome
 ):
     settings = (*new_plugins, on_narrow, "attacks=embedding_tokens", "clients.count=2")
-    assert outcome(run_small(*settings, "engine=processes")) == outcome(run_small(*settings))
+    parties = []
+
+    def look(*_):
+        children = psutil.Process().children()
+        parties.append({p for p in children if "superlink_process" in str(p.cmdline())})
+
+    with sharing_parties():
+        runs = [run_small(*settings, "engine=processes", on_round=look) for _ in range(2)]
+    assert outcome(runs[0]) == outcome(runs[1]) == outcome(run_small(*settings))
+    assert len(parties[0]) == 1 and parties[0] == parties[-1]
+    assert (runs[1].path / "logs/client-1.log").exists()
 
 
 @pytest.mark.engine
 def test_ray_joins_a_cluster_with_every_kind_of_plugin_and_leaves_it_running(
-    new_plugins, run_small, outcome, monkeypatch, tmp_path
+    new_plugins, run_small, on_narrow, outcome, monkeypatch, tmp_path
 ):
     settings = (*new_plugins, "clients.count=2", "reference=false")
     port = free_port()
@@ -118,7 +129,12 @@ def test_ray_joins_a_cluster_with_every_kind_of_plugin_and_leaves_it_running(
         run = run_small(*settings, "engine=ray")
         workers = "".join(log.read_text() for log in launcher.scratch.glob("*/logs/worker-*"))
         assert "ClientAppActor" in workers
+        grid = {"rounds": 1, "attacks": [], "data": {"max_records": 20}, "sweep": {"seed": [0, 1]}}
+        swept = sweep(grid, overrides=[on_narrow], out=tmp_path / "grid", jobs=None)
+        assert [each.error for each in swept.outcomes] == ["", ""]
         assert cluster.poll() is None
+        jobs = "".join(log.read_text() for log in launcher.scratch.glob("*/logs/worker-*"))
+        assert "side_by_side" in jobs or "<lambda>" in jobs
     assert outcome(run) == outcome(run_small(*settings))
 
 

@@ -24,6 +24,7 @@ from fedsim.federation.client.dropout import DropoutMod
 from fedsim.federation.client.private_errors import answer_privately
 from fedsim.federation.client.refusal import RefusalMod
 from fedsim.federation.engines.flower import party_config
+from fedsim.federation.engines.flower.bundling import bundled, has_bundle, unbundled
 from fedsim.federation.engines.flower.preload import preload
 from fedsim.federation.flower_internals import ErrorCode
 
@@ -47,7 +48,9 @@ def handle(message: Message, context: Context) -> Message:
 
 def answer(folder: Path, message: Message, context: Context) -> Message:
     """Reply as the client whose party config and log are in `folder`."""
-    return answer_privately(message, ClientLog(folder), lambda: _answer(folder, message, context))
+    opened = unbundled(message)
+    reply = answer_privately(opened, ClientLog(folder), lambda: _answer(folder, opened, context))
+    return bundled([reply])[0] if has_bundle(message) else reply
 
 
 def _answer(folder: Path, message: Message, context: Context) -> Message:

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from flwr.app import Message
 
+from fedsim.federation.engines.flower.bundling import bundled, unbundled
 from fedsim.federation.grid_decorator import GridDecorator
 
-_INTERVAL = 0.2  # Flower's own grids look every 3 s, and hold all replies until the last
+_INTERVAL = 0.05  # Flower's own grids look every 3 s, and hold all replies until the last
 _FOREVER = 1e9  # seconds
 
 
@@ -22,14 +23,14 @@ class PollingGrid(GridDecorator):
         wanted = [message for message in messages if message.metadata.dst_node_id in online]
         for message in wanted:  # Flower drops one that is unanswered after 12 hours
             message.metadata.ttl = min(message.metadata.ttl + (timeout or math.inf), _FOREVER)
-        awaited = set(filter(None, self.push_messages(wanted)))
+        awaited = set(filter(None, self.push_messages(bundled(wanted))))
         deadline = time.monotonic() + (timeout or math.inf)
         while awaited:
             # One more look after the deadline: an attack on an earlier reply may have run past it.
             late = time.monotonic() > deadline
             for reply in self.pull_messages(list(awaited)):
                 awaited.discard(reply.metadata.reply_to_message_id)
-                yield reply
+                yield unbundled(reply)
             if late:
                 return
             time.sleep(_INTERVAL * bool(awaited))

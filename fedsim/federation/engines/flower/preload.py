@@ -6,8 +6,8 @@ from importlib import import_module
 
 
 @cache
-def preload() -> None:
-    """Import them, and hide their objects from the garbage collector.
+def preload(*more: str) -> None:
+    """Import them and `more`, and hide their objects from the garbage collector.
 
     They last as long as the process. Passes over them would take a quarter of the import's time,
     and nearly half a second after each message.
@@ -17,7 +17,8 @@ def preload() -> None:
         from fedsim.models.load import quiet
 
         with quiet():
-            import_module("transformers.modeling_utils")
+            for module in ("transformers.modeling_utils", *more):
+                import_module(module)
         gc.freeze()
     finally:
         gc.enable()

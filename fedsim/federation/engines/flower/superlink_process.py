@@ -13,6 +13,8 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +26,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fedsim.core.io import write_text
 from fedsim.federation import flower_internals as flower
 from fedsim.federation.engines.flower.keys import Keys
+from fedsim.federation.engines.flower.long_polling import LongPolling
 from fedsim.federation.engines.flower.processes import listen
 from fedsim.federation.engines.flower.superlink import SuperLink
 
 _LARGEST_BODY = 64 << 20  # Flower sends arrays in pieces of 5 MiB, and reads one before its login
-_PROGRAMS = {
-    flower.TaskType.SERVER_APP: "flwr-serverapp",
-    flower.TaskType.SIMULATION: "flwr-simulation",
-}
+_HOST = "fedsim.federation.engines.flower.server_host"
 
 
 def guard(app: ASGIApp, token: str, *, own: tuple[str, int]) -> ASGIApp:
@@ -79,20 +79,30 @@ def make_app(keys: Keys, *options: str) -> Any:
     return app
 
 
-def _start_tasks(app: Any, link: SuperLink) -> None:
-    request = flower.AcquireTaskRequest(supported_task_types=_PROGRAMS)
+def _start_tasks(app: Any, link: SuperLink, *, simulation: bool) -> None:
+    """Give each run to Flower's simulation, or else to a host that has imported torch already."""
+    options = ["--runtime-api-address", link.address, "--parent-pid", str(os.getpid())]
+    options += ["--root-certificates", str(link.keys.certificate)]
+    # Their output reaches the experimenter through the SuperLink.
+    start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    kind = flower.TaskType.SIMULATION if simulation else flower.TaskType.SERVER_APP
+    request, host = flower.AcquireTaskRequest(supported_task_types=[kind]), None
     while True:
+        if not simulation and (host is None or host.poll() is not None):
+            host = start([sys.executable, "-m", _HOST, *options])
         taken = app.state.runtime_handlers.acquire_task(
             request, app.state.linkstate_factory.state()
         )
         if taken.token:
             write_text(token := Path.home() / f"task-{taken.task.task_id}.token", taken.token)
-            command = [_PROGRAMS[taken.task.type], "--runtime-api-address", link.address]
-            command += ["--token-file", str(token), "--parent-pid", str(os.getpid())]
-            command += ["--root-certificates", str(link.keys.certificate)]
-            # Its output reaches the experimenter through the SuperLink.
-            subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        time.sleep(0.2)
+            if host:
+                with suppress(
+                    BrokenPipeError
+                ):  # Flower then fails the run, for lack of a heartbeat
+                    print(token, file=host.stdin, flush=True)
+            else:
+                start(["flwr-simulation", "--token-file", str(token), *options])
+        time.sleep(0.1)
 
 
 def main(folder: str, addresses: str, *options: str) -> None:
@@ -101,9 +111,11 @@ def main(folder: str, addresses: str, *options: str) -> None:
     # The own address opens last, so that whoever waits for it finds all of them open.
     app, sockets = make_app(keys, *options), [listen(*place) for place in reversed(places)]
     link = SuperLink(places[0][0], places[0][1], keys)
-    threading.Thread(target=_start_tasks, args=(app, link), daemon=True).start()
+    tasks = partial(_start_tasks, app, link, simulation="--simulation" in options)
+    threading.Thread(target=tasks, daemon=True).start()
+    token = keys.control_token.read_text("ascii")
     config = uvicorn.Config(
-        guard(app, keys.control_token.read_text("ascii"), own=sockets[-1].getsockname()[:2]),
+        guard(LongPolling(app), token, own=sockets[-1].getsockname()[:2]),
         ssl_certfile=keys.certificate,
         ssl_keyfile=keys.server_key,
         ws="none",

@@ -18,8 +18,10 @@ from fedsim.federation.engines.flower.keys import Keys
 from fedsim.federation.engines.flower.preload import preload
 from fedsim.federation.engines.flower.processes import LOOPBACK, free_port, launching
 from fedsim.federation.engines.flower.superlink import SuperLink
+from fedsim.federation.flower_internals import shorten_waits
 
 _RETRY_SECONDS = 60
+_SUPERNODE = "from fedsim.federation.flower_internals import run_supernode; run_supernode()"
 
 
 def run_node(
@@ -42,9 +44,10 @@ def run_node(
     port, secret = free_port(), secrets.token_bytes()
     with launching(logs) as launcher:
         (secret_file := launcher.scratch / "executor.secret").write_bytes(secret)
+        bell = launcher.scratch / "bell"
         supernode = launcher.start(
             f"client-{client}",
-            *("flower-supernode", "--superlink", link.address),
+            *(sys.executable, "-c", _SUPERNODE, bell, "--superlink", link.address),
             *("--root-certificates", link.keys.certificate),
             *("--auth-supernode-private-key", link.keys.node_key(client)),
             *("--superexec-auth-secret-file", secret_file),
@@ -52,13 +55,18 @@ def run_node(
             *("--node-config", f"partition-id={client}", "--max-wait-time", str(_RETRY_SECONDS)),
             grace=3,  # to sign off, or the SuperLink counts it as connected for another minute
         )
-        preload()  # while the others start, and so not within the first round's time limit
+        shorten_waits()
+        # While the others start, and so not within the first round's time limit.
+        preload("fedsim.federation.client.client")
         executor = Executor(app, f"{LOOPBACK}:{port}", secret)
         while not over():
             if supernode.poll() is not None:
                 return False
-            if not executor.step():
-                time.sleep(0.2)
+            if bell.exists():
+                bell.unlink()
+                if not executor.step():
+                    bell.touch()  # the SuperNode does not listen yet
+            time.sleep(0.02)
     return True
 
 

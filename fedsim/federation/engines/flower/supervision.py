@@ -14,7 +14,7 @@ Failures: TypeAlias = Callable[[], Mapping[str, str]]
 """Returns the own error of each program that has ended, by the name of its log."""
 
 _log = logging.getLogger("fedsim")
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 2  # a port closes before its program's supervisor has noted why
 
 
