@@ -65,7 +65,8 @@ def run_node(
             if bell.exists():
                 bell.unlink()
                 if not executor.step():
-                    bell.touch()  # the SuperNode does not listen yet
+                    time.sleep(0.2)  # the SuperNode may not listen yet
+                    bell.touch()
             time.sleep(0.02)
     return True
 
