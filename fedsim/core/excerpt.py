@@ -63,6 +63,7 @@ class SpanTests(Frozen):
     Attributes:
         rank: The dimensions of the first block's span.
         width: Those of the whole space.
+        by_position: Whether its input depends on the position. Rotary positions come later.
         tokens: The sentences' tokens, then a few that no sentence has.
         distances: Each one's span distance at each position.
         sentences: The tests in the second block.
@@ -70,6 +71,7 @@ class SpanTests(Frozen):
 
     rank: int
     width: int
+    by_position: bool
     tokens: list[int]
     distances: list[list[float]]
     sentences: list[TestedSentence]

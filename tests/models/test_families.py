@@ -14,6 +14,7 @@ from fedsim import InputError
 from fedsim.attacks.inversion.auto import Sequences
 from fedsim.attacks.inversion.dager import encoder_search
 from fedsim.attacks.inversion.dager.attack import SpanCheck
+from fedsim.attacks.inversion.dager.explain import excerpt_of
 from fedsim.attacks.toolkit.layers import input_span, moved_along
 from fedsim.attacks.toolkit.prefix_cache import PrefixCache
 from fedsim.data.messages import generate_messages
@@ -90,8 +91,14 @@ def load(family, folder, **options):
 def test_every_familys_sentences_are_read_and_verified(family, folder, observe, texts):
     model = load(family, folder)
     with torch.no_grad():
-        found = SpanCheck().run(observe(model, texts[:3])).sequences
+        found = SpanCheck().run(seen := observe(model, texts[:3])).sequences
     assert {(s.ids, s.verified) for s in found} == {(model.encode(t), True) for t in texts[:3]}
+
+    spans = excerpt_of(seen, 0, found).spans
+    distances = dict(zip(spans.tokens, spans.distances, strict=True))
+    assert max(distances[t][n] for s in found for n, t in enumerate(s.ids[:-1])) < 20
+    tried = [test for s in spans.sentences for tests in s.candidates for test in tests]
+    assert bool(tried) == (family in DECODERS)
 
 
 @pytest.mark.parametrize("family", ["bert", slow("roberta"), slow("distilbert")])

@@ -38,7 +38,8 @@ def _span_tests(observation: Observation, found: list[TokenIds]) -> SpanTests | 
     model, shown = observation.model, found[:_MOST_SENTENCES]
     while shown[1:] and sum(map(len, shown)) > _MOST_TOKENS:
         shown.pop()
-    longest, used = min(max(map(len, shown)), _MOST_TOKENS), {t for ids in found for t in ids}
+    longest = min(max(map(len, shown)), _MOST_TOKENS, model.max_length)
+    used = {token for ids in found for token in ids}
     in_order = dict.fromkeys(ids[n] for n in range(longest) for ids in shown if n < len(ids))
     decoys = (model.tokenizer.encode(word, add_special_tokens=False) for word in _DECOYS)
     tokens = [*in_order, *[ids[0] for ids in decoys if len(ids) == 1 and ids[0] not in used][:3]]
@@ -46,8 +47,9 @@ def _span_tests(observation: Observation, found: list[TokenIds]) -> SpanTests | 
     return SpanTests(
         rank=span.rank,
         width=len(span.null),
+        by_position=model.adapter.positions is not None,
         tokens=tokens,
-        distances=[list(map(_rounded, row)) for row in distances.tolist()],
+        distances=[list(map(_rounded, row)) for row in distances.expand(-1, longest).tolist()],
         sentences=_continuations(observation, shown, found, longest),
     )
 

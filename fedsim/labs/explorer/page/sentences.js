@@ -96,7 +96,8 @@ function spanFigure({ spans, labels, texts }) {
     player("Position", stops, show, { start: index("position", stops, 1), milliseconds: 900 }),
     div("columns spans result",
       panel("Which tokens fall in the span?", plane, soft(`Only height is measured. The span has ${spans.rank} of ${spans.width} dimensions.`)),
-      panel("So which stood where?", grid, soft("A dot is a pair in the span. Where tokens repeat, some false pairs pass too.")),
+      panel("So which stood where?", grid, soft(spans.by_position ? "A dot is a pair in the span. Where tokens repeat, some false pairs pass too."
+        : "This model's first layer knows no positions, so a token that was used fits at all of them.")),
       panel("Which sentence does each continue?", growth,
         soft("The next layer's input depends on all the tokens before, so the same test joins them up. In brackets is the distance."))),
   ];
