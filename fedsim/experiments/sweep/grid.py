@@ -54,16 +54,20 @@ class Cell:
         return ", ".join(filter(None, (describe(self.setting, self.names), f"seed {self.seed}")))
 
 
-def read_cells(source: Source, overrides: Iterable[str]) -> list[Cell]:
-    """Return every cell, the seeds outermost, or raise `InputError` if none could run."""
+def read_cells(source: Source, overrides: Iterable[str], *, quickly: bool = False) -> list[Cell]:
+    """Return every cell, the seeds outermost, or raise `InputError` if none could run.
+
+    `quickly` leaves out the checks that need torch.
+    """
     base = read_values(Config, source)
     with naming_file(source):
-        return _cells(
-            base, overrides, Path() if isinstance(source, Mapping) else Path(source).parent
-        )
+        folder = Path() if isinstance(source, Mapping) else Path(source).parent
+        return _cells(base, overrides, folder, quickly)
 
 
-def _cells(base: dict[str, Any], overrides: Iterable[str], folder: Path) -> list[Cell]:
+def _cells(
+    base: dict[str, Any], overrides: Iterable[str], folder: Path, quickly: bool
+) -> list[Cell]:
     grid = base.pop("sweep", None)
     if not (isinstance(grid, dict) and grid):
         raise InputError("sweep: give the keys to vary, as in 'sweep: {clients.lr: [0.01, 0.1]}'.")
@@ -89,7 +93,7 @@ def _cells(base: dict[str, Any], overrides: Iterable[str], folder: Path) -> list
             _change(values, key, option.changes[key], folder)
         values = anchored(Config, values, folder)
         seed = setting.pop("seed")
-        cell = Cell(setting, seed, values, _fault(values), ", ".join(option.family), names)
+        cell = Cell(setting, seed, values, _fault(values, quickly), ", ".join(option.family), names)
         cells.setdefault(json.dumps([setting, seed], default=str), cell)
     if all(cell.error for cell in cells.values()):
         raise InputError(next(iter(cells.values())).error)
@@ -127,12 +131,13 @@ def _names(names: Any) -> dict[str, str]:
     return {spell(key): name for key, name in names.items()}
 
 
-def _fault(values: dict[str, Any]) -> str:
+def _fault(values: dict[str, Any], quickly: bool) -> str:
     """Return what is wrong with a cell, as far as that shows before anything is loaded."""
     try:
         config: Config = load_config(values)
         check_plugin_keys(config)
-        # Only now, so that a typo need not wait for torch.
+        if quickly:
+            return ""
         from fedsim.attacks.runner import choose_attacks
         from fedsim.federation.defense_stack import choose_defenses
 

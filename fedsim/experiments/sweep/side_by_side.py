@@ -2,7 +2,6 @@
 
 import logging
 import math
-import multiprocessing
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -20,6 +19,7 @@ from fedsim.core.workers import Workers
 from fedsim.experiments.memory_estimate import available
 from fedsim.experiments.prepare import prepare
 from fedsim.experiments.sweep.attempt import Failure, attempt
+from fedsim.experiments.sweep.cell_processes import warm_context
 from fedsim.experiments.sweep.grid import Cell
 from fedsim.federation.engines.flower.processes import NO_RAY_REPORTS
 from fedsim.models.load import pick_device
@@ -27,8 +27,6 @@ from fedsim.models.load import pick_device
 _Start: TypeAlias = Callable[[], Future[Failure | None]]
 _Places: TypeAlias = Callable[[Cell, Callable[[], Failure | None]], tuple[float, _Start]]
 """Gives the share of all resources that a cell takes, and a function that starts its work."""
-# All cells fork from one process that has imported these.
-_PRELOAD = [attempt.__module__, "transformers.modeling_utils"]
 
 
 def side_by_side(
@@ -70,12 +68,7 @@ def _in_turn(cell: Cell, work: Callable[[], Failure | None]) -> tuple[float, _St
 
 def _on_cores(stack: ExitStack, jobs: int | None, *, count: int) -> _Places:
     """Without `jobs`, as many run at once as the cores and the memory allow."""
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        multiprocessing.set_forkserver_preload(_PRELOAD)
-        workers = Workers(multiprocessing.get_context("forkserver"))
-    else:
-        workers = Workers(multiprocessing.get_context("spawn"))
-    stack.enter_context(workers)
+    workers = stack.enter_context(Workers(warm_context()))
     cores, room, shares = torch.get_num_threads(), available(), dict[str, float]()
 
     def place(cell: Cell, work: Callable[[], Failure | None]) -> tuple[float, _Start]:
