@@ -48,7 +48,11 @@ def train(message: Message, context: Context) -> Message:
 def serve(grid: Grid, context: Context) -> None:
     marks, arrays = [], ArrayRecord(plan().model.network.state_dict())
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=CLIENTS, min_available_nodes=CLIENTS)
-    strategy.start(grid, arrays, ROUNDS, evaluate_fn=lambda *_: marks.append(time.perf_counter()))
+    result = strategy.start(
+        grid, arrays, ROUNDS, evaluate_fn=lambda *_: marks.append(time.perf_counter())
+    )
+    if len(result.train_metrics_clientapp) < ROUNDS:  # Flower goes on when every client fails
+        raise RuntimeError("a round had no replies")
     Path(sys.argv[1]).write_text(" ".join(str(end - start) for start, end in pairwise(marks)))
 
 
