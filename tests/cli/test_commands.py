@@ -40,7 +40,7 @@ def test_demo_tells_the_whole_story_about_the_users_sentence(command, tmp_path, 
     assert len(runs) == 3
     assert len({(run.path / "private/data.sha256").read_text() for run in runs}) == 1
     cards = (tmp_path / "demo/report.html").read_text(encoding="utf-8").partition("<h2>Sent")[0]
-    assert (cards.count("Mondays</"), cards.count('<svg class="update"')) == (5, 3)
+    assert (cards.count("Mondays</"), cards.count('<svg class="update"')) == (3, 3)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_first_screen_says_what_leaked_what_stopped_it_and_the_cost(size, report
 
 def test_sweeps_first_screen_answers_too(reports, visit):
     leaked, stopped, cost = visit(reports["sweep"]).locator(".answer > div").all_inner_texts()
-    assert "2 of 2 settings: rows 1, 2" in leaked
+    assert "0 of 2 settings. Unknown, which is not safe: rows 1, 2" in leaked
     assert "No setting has an ε" in stopped and "best perplexity" in cost
 
 
