@@ -136,7 +136,8 @@ def test_plugin_files_run_on_a_data_set_and_an_encrypted_sum_until_a_clients_own
     assert run.path.stat().st_mode & 0o777 == 0o700
     assert run.server.rounds()[1].contributors == (0, 1)
     assert {(s.attack, s.target) for s in run.scores} >= {("PositionMatch", "sum")}
-    assert said[-1].endswith("Client 0: OSError: the disk is on fire")
+    # Docker keeps no order between standard output and standard error.
+    assert any(line.endswith("Client 0: OSError: the disk is on fire") for line in said[-2:]), said
     assert run.manifest.status == "failed"
 
 

@@ -97,8 +97,8 @@ def test_every_kind_of_plugin_gives_the_local_result_on_processes_that_start_onc
     parties = []
 
     def look(*_):
-        children = psutil.Process().children()
-        parties.append({p for p in children if "superlink_process" in str(p.cmdline())})
+        commands = {p: p.as_dict(["cmdline"]) for p in psutil.Process().children()}
+        parties.append({p for p in commands if "superlink_process" in str(commands[p])})
 
     with sharing_parties():
         runs = [run_small(*settings, "engine=processes", on_round=look) for _ in range(2)]
