@@ -55,9 +55,10 @@ def sharing_parties() -> Iterator[None]:
 
 def on_supernodes(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
     """Start a SuperLink, and a SuperNode for each client."""
+    logs = (run.path / "logs").resolve()
     with provision_clients(plan, run), provision_server(plan, run), ExitStack() as stack:
         parties = _shared.get() or _Parties(stack)
-        launcher, link = parties.of(plan.config.clients.count, (run.path / "logs").resolve())
+        launcher, link = parties.of(plan.config.clients.count, logs)
         running = link.submit(launcher, _run_config(run))
         try:
             yield from follow(run, running=running, failures=launcher.failures)
@@ -66,7 +67,7 @@ def on_supernodes(plan: Plan, run: Run) -> Generator[RoundLog, None, None]:
             parties.started.clear()
             raise
         finally:
-            if launcher.logs != (logs := (run.path / "logs").resolve()):
+            if launcher.logs != logs:
                 shutil.copytree(launcher.logs, logs, dirs_exist_ok=True)
 
 

@@ -94,7 +94,8 @@ class TypedRound(Source):
             case ["round", _]:
                 return self._round(progress)
             case ["update", _, client]:
-                picture, records = draw_update(self._rows(int(client))), self._ids(int(client))
+                picture = draw_update(self._rows(self._updates[int(client)]))
+                records = self._ids(int(client))
                 return frames.rows(tokenizer, picture, records) | frames.hits(picture, records)
             case ["reading", _, client]:
                 guess, seen = self._guess(int(client), progress), self._updates[int(client)]
@@ -158,8 +159,7 @@ class TypedRound(Source):
         tokens, stages = [token for ids in records for token in ids[:2]], []
         for stage in masked_sum(dict(enumerate(self._updates)), dropout=dropout):
             progress("The server adds the masked uploads, and attacks each total")
-            total = stage.total[self._model.adapter.embedding]
-            picture = draw_update(total, rows=5, typical=2, tokens=tokens)
+            picture = draw_update(self._rows(stage.total), rows=5, typical=2, tokens=tokens)
             stages.append(
                 {"inside": stage.inside, "unmasked": stage.unmasked}
                 | frames.rows(self._model.tokenizer, picture, records)
@@ -204,8 +204,8 @@ class TypedRound(Source):
     def _ids(self, client: int) -> list[TokenIds]:
         return [example.ids for example in self._batches[client]]
 
-    def _rows(self, client: int) -> NDArray[np.float32]:
-        return self._updates[client][self._model.adapter.embedding]
+    def _rows(self, update: Arrays) -> NDArray[np.float32]:
+        return update[self._model.adapter.embedding]
 
 
 def _attack(seen: Observation) -> Guess:
