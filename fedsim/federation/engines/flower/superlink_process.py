@@ -96,9 +96,8 @@ def _start_tasks(app: Any, link: SuperLink, *, simulation: bool) -> None:
         if taken.token:
             write_text(token := Path.home() / f"task-{taken.task.task_id}.token", taken.token)
             if host:
-                with suppress(
-                    BrokenPipeError
-                ):  # Flower then fails the run, for lack of a heartbeat
+                # If the host has died, Flower fails the run for lack of a heartbeat.
+                with suppress(BrokenPipeError):
                     print(token, file=host.stdin, flush=True)
             else:
                 start(["flwr-simulation", "--token-file", str(token), *options])

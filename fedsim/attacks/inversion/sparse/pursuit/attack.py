@@ -54,10 +54,8 @@ class Pursuit(Attack):
             state = run(rough.one_pass, rough.start(problem))
         records, least, sure, fragments = state.best, state.least, state.explained, None
         if least > presets.MOSTLY_READ:
-            records, fragments = (
-                without_rereadings(records),
-                likely_fragments(model, state.readings),
-            )
+            records = without_rereadings(records)
+            fragments = likely_fragments(model, state.readings)
         parts = (*records, *(fragment.ids for fragment in fragments or ()))
         notes = []
         if not sure:
